@@ -1,0 +1,129 @@
+"""The protocol that a backend implements."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import ClassVar, NamedTuple
+
+import numpy as np
+
+from dualnet.errors import UnsupportedError
+from dualnet.graph import Graph, Node, Op
+from dualnet.options import PRECISIONS, Options
+from dualnet.strides import Arrangement
+from dualnet.tensor import Memory, on_host
+
+
+@dataclass(frozen=True)
+class Device:
+    """Something that a backend can run on, or would if not for `problem`."""
+
+    backend: str
+    name: str
+    type: str
+    """One of "cpu", "gpu" and "accelerator", or "none" for an entry that only says why nothing was found."""
+    driver: str = ""
+    index: int = 0
+    """Its number among the backend's devices, for the `device` option."""
+    storages: tuple[str, ...] = ("buffer",)
+    precisions: tuple[str, ...] = PRECISIONS
+    problem: str | None = None
+
+
+class Refusal(UnsupportedError):
+    """A backend has no kernel for a node. The message says why."""
+
+
+@dataclass(eq=False, kw_only=True)
+class Kernel:
+    """One way to compute one node. Making it must be cheap: compiling and packing wait until it is chosen."""
+
+    name: str
+    """Spells out the variant, such as `conv_f32_6x16`. Tuning files and the `kernels` option use it."""
+    storage: str = "buffer"
+    reads: Sequence[Arrangement | None] = ()
+    """What it demands of each input. None, or no entry, takes a buffer with any strides."""
+    writes: Sequence[Arrangement | None] = ()
+    """The same for outputs. A kernel must not touch the gaps in an output: other tensors may live there."""
+    scratch: Sequence[int] = ()
+    """The byte size of each temporary buffer that it needs."""
+
+
+class Observation(NamedTuple):
+    """What one step read and wrote, in logical order. Constants are left out as None."""
+
+    inputs: list[np.ndarray | None]
+    outputs: list[np.ndarray]
+
+
+class Executable(ABC):
+    """A graph, ready to run. It is immutable, and many threads may run it at once.
+
+    Inputs are what `Backend.upload` returned, and are left unchanged. Outputs are dense, new, and the caller's.
+    """
+
+    steps: Sequence[tuple[Node, Kernel]]
+    arena_bytes: int = 0
+
+    @abstractmethod
+    def run(self, inputs: Sequence[Memory]) -> list[Memory]:
+        """Return when the device is done."""
+
+    @abstractmethod
+    def profile(self, inputs: Sequence[Memory]) -> list[float]:
+        """Run once, and return each step's seconds."""
+
+    @abstractmethod
+    def observe(self, inputs: Sequence[Memory]) -> Iterator[Observation]:
+        """Run the very steps that `run` does, in the same memory, but one at a time."""
+
+
+class Backend(ABC):
+    """One network's use of one device. Register a subclass under the entry point group `dualnet.backends`."""
+
+    name: ClassVar[str]
+    device: Device
+
+    def __init__(self, options: Options) -> None:
+        """Open the device that `options.device` names, or the best one. Raises `BackendError` if there is none."""
+        self.options = options
+
+    @classmethod
+    @abstractmethod
+    def devices(cls) -> list[Device]:
+        """Everything found, usable or not. Never raises."""
+
+    @abstractmethod
+    def kernels(self, node: Node) -> Iterable[Kernel]:
+        """Every kernel that can compute the node, best first. Raises `Refusal` if there is none.
+
+        Views and `Concat` are never asked for, nor nodes with an empty tensor.
+        """
+
+    @abstractmethod
+    def compile(self, graph: Graph, kernels: Mapping[Node, Kernel]) -> Executable:
+        """`kernels` has the chosen kernel of each node that is not structural."""
+
+    def implements(self, op: Op) -> bool:
+        """False for an op that no kernel serves, which is then decomposed early enough for its parts to be fused."""
+        return True
+
+    def fuses(self, node: Node) -> bool:
+        """Whether the node's kernels can apply an elementwise epilogue to its result."""
+        return False
+
+    def prepare(self, graph: Graph) -> None:  # noqa: B027
+        """The backend's own rewrites, which follow the common passes when `optimize` is on."""
+
+    def upload(self, memory: Memory) -> Memory:
+        """The same values, dense and on this device. It may return its argument."""
+        return np.asarray(on_host(memory), order="C")
+
+    def measure_peak(self) -> tuple[float, float] | None:
+        """The most FLOP and bytes a second that the device reaches, for `profile` to compare steps with."""
+        return None
+
+    def close(self) -> None:  # noqa: B027
+        """Free threads, contexts and weights."""

@@ -1,0 +1,209 @@
+"""Builds the core graph for frontends, decompositions and passes, checking types and folding constants as it goes."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterable, Sequence
+from functools import cache, partial
+from typing import Any
+
+import numpy as np
+
+from dualnet.constant import Constant
+from dualnet.errors import ModelError, blaming, describe_shape
+from dualnet.expr import F16, F32, Term, call, compute_dtype, convert, trace
+from dualnet.graph import Node, Op, Type, Value, evaluate, infer, make_node
+from dualnet.limits import Limits
+from dualnet.ops.elementwise import Map
+from dualnet.ops.matmul import MatMul
+from dualnet.ops.movement import Broadcast, Concat, Gather, Pad, Reshape, Slice, Transpose
+from dualnet.ops.reduction import Reduce
+
+_FOLD_AT_ONCE = 64
+"""Constants of up to so many elements, which is to say shape arithmetic, are folded at once and the rest when read."""
+
+
+def normalize_axis(axis: int, rank: int) -> int:
+    if not -rank <= axis < rank:
+        raise ModelError(f"axis {axis} is out of range for a tensor of {rank} axes")
+    return int(axis) % rank
+
+
+def _map_op(function: Callable[..., Term], dtypes: tuple[np.dtype, ...]) -> Map:
+    expr = trace(function, dtypes)
+    return Map(expr, F16 if expr.dtype == F32 and F16 in dtypes and F32 not in dtypes else expr.dtype)
+
+
+@cache
+def _scalar_op(name: str, dtypes: tuple[np.dtype, ...]) -> Map:
+    return _map_op(partial(call, name), dtypes)
+
+
+@cache
+def _cast_op(source: np.dtype, target: np.dtype) -> Map:
+    return Map(trace(lambda x: x.cast(target), [source]), target)
+
+
+class Builder:
+    def __init__(self, limits: Limits) -> None:
+        self.limits = limits
+        self.nodes: list[Node] = []
+        self.sources: tuple[str, ...] = ()
+        """The model's nodes that are being lowered or rewritten."""
+
+    def add(self, op: Op, *inputs: Value) -> Value:
+        (output,) = self.add_many(op, *inputs)
+        return output
+
+    def add_many(self, op: Op, *inputs: Value) -> list[Value]:
+        types = infer(op, inputs)
+        for kind in types:
+            self.limits.check_tensor(*kind)
+        if all(0 in kind.shape for kind in types):
+            return [self.constant(np.zeros(*kind)) for kind in types]
+        constants = [value.constant for value in inputs if value.constant is not None]
+        if len(constants) == len(inputs):
+            return self._fold(op, constants, types)
+        self.nodes.append(make_node(op, inputs, types, self.sources))
+        return list(self.nodes[-1].outputs)
+
+    def _fold(self, op: Op, constants: list[Constant], types: list[Type]) -> list[Value]:
+        shapes = [constant.shape for constant in constants] + [kind.shape for kind in types]
+        if max(map(math.prod, shapes)) <= _FOLD_AT_ONCE:
+            return [self.constant(array) for array in evaluate(op, [constant.array() for constant in constants], types)]
+        source = ", ".join(self.sources)
+
+        def compute(index: int, *arrays: np.ndarray) -> np.ndarray:
+            with blaming(op.label, source):
+                return evaluate(op, arrays, types)[index]
+
+        folded = (Constant.derived((op, i), constants, *kind, partial(compute, i)) for i, kind in enumerate(types))
+        return [self.constant(constant) for constant in folded]
+
+    def constant(self, data: Any, dtype: Any = None) -> Value:
+        if not isinstance(data, Constant):
+            array = np.asarray(data)
+            data = Constant.of(array if dtype is None else convert(array, np.dtype(dtype)))
+        return Value(data.shape, data.dtype, constant=data)
+
+    def read(self, value: Value) -> np.ndarray:
+        """The content of a value that decides a shape or a branch."""
+        if value.constant is None:
+            raise ModelError(f"{value} must be a constant")
+        return value.constant.array()
+
+    def map(self, function: str | Callable[..., Term], *operands: Value | float) -> Value:
+        """A scalar op by name, or a function of terms. A number takes the type of the last tensor operand.
+
+        Passes recognise patterns among single ops, so spell out by name what they should see, such as a bias.
+        """
+        dtype = next(operand.dtype for operand in reversed(operands) if isinstance(operand, Value))
+        dtypes = tuple(operand.dtype if isinstance(operand, Value) else dtype for operand in operands)
+        values = [x if isinstance(x, Value) else self.constant(x, compute_dtype(dtype)) for x in operands]
+        return self.add(
+            _scalar_op(function, dtypes) if isinstance(function, str) else _map_op(function, dtypes), *values
+        )
+
+    def cast(self, x: Value, dtype: Any) -> Value:
+        return x if x.dtype == dtype else self.add(_cast_op(x.dtype, np.dtype(dtype)), x)
+
+    def reshape(self, x: Value, shape: Iterable[int]) -> Value:
+        """One size may be -1, and takes what remains."""
+        shape = tuple(map(int, shape))
+        if -1 in shape:
+            known = -math.prod(shape)
+            if shape.count(-1) > 1 or known <= 0 or x.size % known:
+                raise ModelError(f"cannot reshape {describe_shape(x.shape)} into {describe_shape(shape)}")
+            shape = tuple(x.size // known if size == -1 else size for size in shape)
+        if shape != x.shape and x.node and isinstance(x.op, Reshape):
+            x = x.node.inputs[0]
+        return x if shape == x.shape else self.add(Reshape(shape), x)
+
+    def unsqueeze(self, x: Value, axis: int) -> Value:
+        axis = normalize_axis(axis, x.rank + 1)
+        return self.reshape(x, (*x.shape[:axis], 1, *x.shape[axis:]))
+
+    def squeeze(self, x: Value, axis: int) -> Value:
+        axis = normalize_axis(axis, x.rank)
+        if x.shape[axis] != 1:
+            raise ModelError(f"cannot squeeze axis {axis} of {x}: its size is not 1")
+        return self.reshape(x, (*x.shape[:axis], *x.shape[axis + 1 :]))
+
+    def with_rank(self, x: Value, rank: int) -> Value:
+        """Put axes of size 1 in front, as broadcasting does."""
+        return self.reshape(x, (1,) * (rank - x.rank) + x.shape)
+
+    def transpose(self, x: Value, order: Iterable[int]) -> Value:
+        order = tuple(map(int, order))
+        Transpose(order).infer(x)
+        if x.node and isinstance(x.op, Transpose):
+            order, x = tuple(x.op.order[axis] for axis in order), x.node.inputs[0]
+        return x if order == tuple(range(x.rank)) else self.add(Transpose(order), x)
+
+    def broadcast(self, x: Value, shape: Iterable[int]) -> Value:
+        shape = tuple(map(int, shape))
+        return x if shape == x.shape else self.add(Broadcast(shape), x)
+
+    def crop(self, x: Value, starts: Iterable[int], shape: Iterable[int], steps: Iterable[int] | None = None) -> Value:
+        unit = (1,) * x.rank
+        op = Slice(tuple(map(int, starts)), unit if steps is None else tuple(map(int, steps)), tuple(map(int, shape)))
+        return x if op == Slice((0,) * x.rank, unit, x.shape) else self.add(op, x)
+
+    def narrow(self, x: Value, axis: int, start: int, count: int, step: int = 1) -> Value:
+        """A slice of one axis."""
+        axis = normalize_axis(axis, x.rank)
+        starts, shape, steps = [0] * x.rank, list(x.shape), [1] * x.rank
+        starts[axis], shape[axis], steps[axis] = start, count, step if count > 1 else 1
+        return self.crop(x, starts, shape, steps)
+
+    def concat(self, values: Sequence[Value], axis: int) -> Value:
+        if not values:
+            raise ModelError("there is nothing to join")
+        op = Concat(normalize_axis(axis, values[0].rank))
+        filled = [value for value in values if value.shape[op.axis : op.axis + 1] != (0,)] or values[:1]
+        if len(filled) < len(values):
+            op.infer(*values)
+        return filled[0] if len(filled) == 1 else self.add(op, *filled)
+
+    def pad(self, x: Value, before: Iterable[int], after: Iterable[int], value: float = 0) -> Value:
+        op = Pad(tuple(map(int, before)), tuple(map(int, after)), value)
+        return x if op.before == op.after == (0,) * x.rank else self.add(op, x)
+
+    def gather(self, data: Value, indices: Value, axis: int) -> Value:
+        axis = normalize_axis(axis, data.rank)
+        op, size = Gather(axis), data.shape[axis]
+        if indices.constant and not data.constant:
+            shape = op.infer(data, indices).shape
+            picks = Gather(0).reference(np.arange(size), indices.constant.array()).ravel()
+            steps = set(np.diff(picks).tolist()) or {1}
+            if picks.size and len(steps) == 1 and 0 not in steps:  # evenly spaced indices are a view
+                return self.reshape(self.narrow(data, axis, picks[0], picks.size, *steps), shape)
+        return self.add(op, data, indices)
+
+    def matmul(self, a: Value, b: Value) -> Value:
+        """As in NumPy, a vector on either side loses its axis in the result."""
+        left, right = self.unsqueeze(a, 0) if a.rank == 1 else a, self.unsqueeze(b, 1) if b.rank == 1 else b
+        product = self.add(MatMul(), left, right)
+        product = self.squeeze(product, -2) if a.rank == 1 else product
+        return self.squeeze(product, -1) if b.rank == 1 else product
+
+    def along_axes(self, x: Value, axes: Iterable[int], make_op: Callable[[int], Op]) -> Value:
+        """Apply a one-axis op to several axes taken as one. If the op reduces them, they stay with size 1."""
+        chosen = sorted({normalize_axis(axis, x.rank) for axis in axes})
+        if len(chosen) == 1:
+            return self.add(make_op(chosen[0]), x)
+        first = chosen[0] if chosen else 0
+        rest = [axis for axis in range(first, x.rank) if axis not in chosen]
+        moving = Transpose((*range(first), *chosen, *rest))
+        head, middle, tail = ([x.shape[axis] for axis in part] for part in (range(first), chosen, rest))
+        merged = self.reshape(self.transpose(x, moving.order), (*head, math.prod(middle), *tail))
+        result = self.add(make_op(first), merged)
+        middle = middle if result.shape == merged.shape else [1] * len(middle)
+        return self.transpose(self.reshape(result, (*head, *middle, *tail)), moving.inverse)
+
+    def reduce(self, x: Value, mode: str, axes: Iterable[int], keep_axes: bool = True) -> Value:
+        chosen = {normalize_axis(axis, x.rank) for axis in axes}
+        result = self.along_axes(x, chosen, lambda axis: Reduce(axis, mode)) if chosen else x
+        if keep_axes:
+            return result
+        return self.reshape(result, [size for axis, size in enumerate(x.shape) if axis not in chosen])

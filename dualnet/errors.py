@@ -1,0 +1,56 @@
+"""The exceptions and warnings that dualnet raises."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+
+class DualnetError(Exception):
+    """Base of every error that dualnet raises. `node` is the model's name for the node at fault, if there is one."""
+
+    node: str | None = None
+
+    def blame(self, kind: str, node: str) -> None:
+        """Put a node's name in front of the message, unless an inner one is there already."""
+        if self.node is None:
+            self.node = node
+            self.args = (f"{kind} {node!r}: {self}",)
+
+
+class ModelError(DualnetError, ValueError):
+    """A model file or a topology is ill-formed."""
+
+
+class UnsupportedError(DualnetError):
+    """The request is well-formed, but dualnet or the device cannot serve it."""
+
+
+class InputError(DualnetError, ValueError):
+    """A fed tensor, an option or an argument is wrong."""
+
+
+class LimitError(DualnetError):
+    """A model asks for more than `Limits` allows."""
+
+
+class BackendError(DualnetError):
+    """A device or its driver is missing, or failed."""
+
+
+class DualnetWarning(UserWarning):
+    """Something worth knowing happened, such as a fall back to the CPU."""
+
+
+@contextmanager
+def blaming(kind: str, node: str) -> Iterator[None]:
+    """Name a node in any dualnet error that the block raises."""
+    try:
+        yield
+    except DualnetError as error:
+        error.blame(kind, node)
+        raise
+
+
+def describe_shape(shape: tuple[int | str | None, ...]) -> str:
+    return "x".join("?" if size is None else str(size) for size in shape) or "scalar"

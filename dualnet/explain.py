@@ -1,0 +1,132 @@
+"""What a network does for given inputs, step by step, and how long each step takes."""
+
+from __future__ import annotations
+
+import statistics
+import time
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from dualnet.backend import Kernel
+from dualnet.graph import Node
+from dualnet.plan import CompiledPlan, Stage
+from dualnet.program import Host, Statement
+from dualnet.runner import Driver
+from dualnet.tensor import Memory
+from dualnet.text import table
+
+_PROFILE_RUNS = 5
+
+
+@dataclass(frozen=True)
+class Step:
+    nodes: tuple[str, ...]
+    """The model's names for the nodes that the step computes."""
+    backend: str
+    kernel: str
+    storage: str
+    op: str
+    result: str
+    """The type and shape of its outputs."""
+    moved: str | None = None
+    """Why it runs on another backend than the network's."""
+    flops: int = 0
+    """The arithmetic of the op's definition. A Winograd kernel does less."""
+    bytes: int = 0
+    """The size of all that it reads and writes."""
+    seconds: float | None = None
+
+
+@dataclass(frozen=True)
+class Plan:
+    """The steps of a run. Print it for a table."""
+
+    backend: str
+    device: str
+    steps: tuple[Step, ...]
+    arena_bytes: int
+    peak: tuple[float, float] | None = None
+    """In a profile, the device's measured FLOP and bytes a second, if its backend measures them."""
+
+    @property
+    def seconds(self) -> float | None:
+        times = [step.seconds for step in self.steps if step.seconds is not None]
+        return sum(times) if times else None
+
+    def __str__(self) -> str:
+        header = ["#", "op", "result", "backend", "kernel", "storage"]
+        rows = [[str(i), s.op, s.result, s.backend, s.kernel, s.storage] for i, s in enumerate(self.steps)]
+        summary = f"{len(rows)} steps on {self.backend} ({self.device}), {self.arena_bytes / 1e6:.1f} MB of activations"
+        if self.seconds is not None:
+            header += ["ms", "rate"]
+            rows = [row + self._timing(step) for row, step in zip(rows, self.steps, strict=True)]
+            summary += f", {self.seconds * 1e3:.3f} ms"
+        if self.peak:
+            summary += f"; measured peak {self.peak[0] / 1e9:.0f} GFLOP/s, {self.peak[1] / 1e9:.0f} GB/s"
+        rows = [[*row, ", ".join(step.nodes)] for row, step in zip(rows, self.steps, strict=True)]
+        moves = [[str(i), s.backend, s.moved] for i, s in enumerate(self.steps) if s.moved]
+        notes = [table(["#", "moved to", "because"], moves)] if moves else []
+        return "\n".join([table([*header, "nodes"], rows), *notes, summary])
+
+    def _timing(self, step: Step) -> list[str]:
+        """The time, and the rate of whichever limits the step: arithmetic or memory."""
+        seconds = max(step.seconds or 0, 1e-9)
+        flop_peak, byte_peak = self.peak or (4, 1)
+        by_arithmetic = step.flops / flop_peak > step.bytes / byte_peak
+        rate, peak, unit = (step.flops, flop_peak, "GFLOP/s") if by_arithmetic else (step.bytes, byte_peak, "GB/s")
+        share = f" ({rate / seconds / peak:.0%})" if self.peak and step.backend == self.backend else ""
+        return [f"{seconds * 1e3:.3f}", f"{rate / seconds / 1e9:.1f} {unit}{share}"]
+
+
+def describe(plan: CompiledPlan, stage: Stage, node: Node, kernel: Kernel) -> Step:
+    choice = plan.choices.get(node)
+    return Step(
+        nodes=node.sources,
+        backend=stage.backend.name,
+        kernel=kernel.name,
+        storage=kernel.storage,
+        op=node.op.label,
+        result=" ".join(map(repr, node.outputs)),
+        moved=choice.moved if choice else None,
+        flops=node.op.flops(node.inputs, node.outputs),
+        bytes=sum(value.nbytes for value in node.inputs + node.outputs),
+    )
+
+
+class Recorder(Driver):
+    """Lists each step once. If `timed`, a step that a loop repeats gets the sum of its times."""
+
+    def __init__(self, timed: bool) -> None:
+        self._timed = timed
+        self.steps: dict[Hashable, Step] = {}
+        self.arena_bytes = 0
+
+    def run_plan(self, plan: CompiledPlan, inputs: list[Memory], last: bool) -> Sequence[Any]:
+        for stage, node, kernel in plan.steps():
+            if node not in self.steps:
+                self.steps[node] = describe(plan, stage, node, kernel)
+            self.arena_bytes = max(self.arena_bytes, stage.executable.arena_bytes)
+        if self._timed:
+            return plan.run(inputs, self._time_stage)
+        return [None] * len(plan.graph.outputs) if last else plan.run(inputs)
+
+    def _time_stage(self, stage: Stage, inputs: list[Memory]) -> list[Memory]:
+        outputs = stage.executable.run(inputs)
+        runs = [stage.executable.profile(inputs) for _ in range(_PROFILE_RUNS)]
+        for (node, _), times in zip(stage.executable.steps, zip(*runs, strict=True), strict=True):
+            self._add_time(node, statistics.median(times))
+        return outputs
+
+    def run_host(self, statement: Statement, action: Host, arrays: list[Any]) -> Sequence[Any]:
+        reason = "the shape of its result depends on its data"
+        step = Step((statement.name,), "reference", "numpy", "buffer", statement.kind, "dynamic", reason)
+        self.steps.setdefault(id(statement), step)
+        start = time.perf_counter()
+        results = action.function(*arrays)
+        if self._timed:
+            self._add_time(id(statement), time.perf_counter() - start)
+        return results
+
+    def _add_time(self, key: Hashable, seconds: float) -> None:
+        self.steps[key] = replace(self.steps[key], seconds=(self.steps[key].seconds or 0) + seconds)

@@ -1,0 +1,180 @@
+"""The core graph: a few ops over values of concrete shape, in an order in which they can run."""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, ClassVar, NamedTuple
+
+import numpy as np
+
+from dualnet.constant import Constant
+from dualnet.errors import ModelError, describe_shape
+from dualnet.expr import F64, compute_dtype
+from dualnet.layout import DTYPE_NAMES
+
+if TYPE_CHECKING:
+    from dualnet.builder import Builder
+
+Shape = tuple[int, ...]
+
+
+class Type(NamedTuple):
+    shape: Shape
+    dtype: np.dtype
+
+
+@dataclass(eq=False, slots=True)
+class Value:
+    """A tensor in the graph. It is a constant, a graph input, or the output of `node`."""
+
+    shape: Shape
+    dtype: np.dtype
+    node: Node | None = None
+    constant: Constant | None = None
+    name: str = ""
+    """The model's name for it, if it has one. Passes keep it, so it identifies a value across plans."""
+
+    @property
+    def rank(self) -> int:
+        return len(self.shape)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        return self.size * self.dtype.itemsize
+
+    @property
+    def op(self) -> Op | None:
+        return self.node.op if self.node else None
+
+    def __repr__(self) -> str:
+        return f"{DTYPE_NAMES[self.dtype]}[{describe_shape(self.shape)}]"
+
+
+@dataclass(frozen=True)
+class Op:
+    """What a node computes. Subclasses are frozen dataclasses of plain values, and know nothing of devices.
+
+    float16 is a storage type: an op may be handed any mix of float16 and float32, and computes in float32 or wider.
+    """
+
+    moves_data: ClassVar[bool] = False
+    """True where each result is a copy of an input element."""
+
+    def infer(self, *inputs: Value) -> Type | list[Type]:
+        """The type of each output. Raises `ModelError` if the inputs do not fit."""
+        raise NotImplementedError
+
+    def reference(self, *arrays: np.ndarray) -> np.ndarray | list[np.ndarray]:
+        """The definition, in NumPy. Sums are taken in float64; the caller rounds to the output's type."""
+        raise NotImplementedError
+
+    def exact(self, *arrays: np.ndarray) -> np.ndarray | list[np.ndarray]:
+        """The reference with all float arithmetic in float64."""
+        return self.reference(*(array.astype(F64) if array.dtype.kind == "f" else array for array in arrays))
+
+    def decompose(self, b: Builder, *inputs: Value) -> Value | list[Value] | None:
+        """The same computation from simpler ops, for a backend that has no kernel for this one."""
+        return None
+
+    def terms(self, *inputs: Value) -> int:
+        """How many terms are summed into one output element."""
+        return 1
+
+    def flops(self, inputs: Sequence[Value], outputs: Sequence[Value]) -> int:
+        return 0 if self.moves_data else max(value.size for value in (*inputs, *outputs))
+
+    @property
+    def label(self) -> str:
+        return type(self).__name__
+
+
+@dataclass(eq=False, slots=True)
+class Node:
+    op: Op
+    inputs: tuple[Value, ...]
+    outputs: tuple[Value, ...]
+    sources: tuple[str, ...]
+    """The model's names for the nodes that this one implements."""
+
+    @property
+    def output(self) -> Value:
+        return self.outputs[0]
+
+
+def make_node(op: Op, inputs: Sequence[Value], types: Sequence[Type | Value], sources: tuple[str, ...]) -> Node:
+    node = Node(op, tuple(inputs), (), sources)
+    node.outputs = tuple(Value(kind.shape, kind.dtype, node) for kind in types)
+    return node
+
+
+def infer(op: Op, inputs: Sequence[Value]) -> list[Type]:
+    types = op.infer(*inputs)
+    return types if isinstance(types, list) else [types]
+
+
+def evaluate(op: Op, arrays: Sequence[np.ndarray], types: Sequence[Type | Value] | None) -> list[np.ndarray]:
+    """An op's reference results rounded to `types`, or its exact results if `types` is None."""
+    with np.errstate(all="ignore"):
+        results = op.exact(*arrays) if types is None else op.reference(*arrays)
+        results = results if isinstance(results, list) else [results]
+        if types is None:
+            return [np.asarray(result) for result in results]
+        return [np.asarray(result, kind.dtype) for result, kind in zip(results, types, strict=True)]
+
+
+@dataclass(eq=False)
+class Graph:
+    inputs: list[Value]
+    nodes: list[Node]
+    outputs: list[Value]
+
+    def copy(self) -> Graph:
+        """New nodes and values over the same ops and constants."""
+        twins = {value: Value(value.shape, value.dtype, name=value.name) for value in self.inputs}
+        inputs, nodes = list(twins.values()), []
+        for node in self.nodes:
+            twin = make_node(node.op, [twins.get(value, value) for value in node.inputs], node.outputs, node.sources)
+            for old, new in zip(node.outputs, twin.outputs, strict=True):
+                twins[old], new.name = new, old.name
+            nodes.append(twin)
+        return Graph(inputs, nodes, [twins.get(value, value) for value in self.outputs])
+
+    def trim(self) -> None:
+        """Drop the nodes that no output needs."""
+        needed, kept = set(self.outputs), []
+        for node in reversed(self.nodes):
+            if not needed.isdisjoint(node.outputs):
+                needed.update(node.inputs)
+                kept.append(node)
+        self.nodes = kept[::-1]
+
+    def uses(self) -> Counter[Value]:
+        """How often each value is read, by a node or as an output."""
+        return Counter([*(value for node in self.nodes for value in node.inputs), *self.outputs])
+
+    def verify(self) -> None:
+        """Check that each value is defined before its use, and has the type that its op gives it."""
+        defined = set(self.inputs)
+        for node in self.nodes:
+            if any(value not in defined and value.constant is None for value in node.inputs):
+                raise ModelError(f"{node.op.label} {node.sources} reads a value that nothing has computed")
+            for value, kind in zip(node.outputs, infer(node.op, node.inputs), strict=True):
+                same_type = compute_dtype(value.dtype) == compute_dtype(kind.dtype)
+                if value.node is not node or value.shape != kind.shape or not same_type:
+                    raise ModelError(f"{node.op.label} {node.sources} gives {kind}, but its output is {value}")
+            defined.update(node.outputs)
+        if any(value not in defined and value.constant is None for value in self.outputs):
+            raise ModelError("an output is never computed")
+
+
+def isolate(node: Node) -> Graph:
+    """A graph of one node. Its inputs are the node's distinct inputs that are not constants."""
+    live = list(dict.fromkeys(value for value in node.inputs if value.constant is None))
+    return Graph(live, [node], list(node.outputs)).copy()

@@ -1,0 +1,39 @@
+"""Bounds on what a model may ask for, checked before anything is allocated."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+from dualnet.errors import LimitError, describe_shape
+
+
+@dataclass(frozen=True)
+class Limits:
+    """Pass one as `limits=` to raise or lower a bound."""
+
+    memory: int = 16 << 30
+    """Bytes in one tensor, and in all the activations of one plan."""
+    rank: int = 16
+    """Axes of one tensor."""
+    nesting: int = 32
+    """Depth of subgraphs and functions within each other."""
+    iterations: int = 1_000_000
+    """Turns of one loop."""
+
+    def check(self, limit: str, amount: int, what: str) -> None:
+        if amount > getattr(self, limit):
+            raise LimitError(
+                f"{what} is {amount:,}, above the limit of {getattr(self, limit):,}. "
+                f"To allow it, pass limits=dualnet.Limits({limit}=...)."
+            )
+
+    def check_tensor(self, shape: tuple[int, ...], dtype: np.dtype) -> None:
+        if len(shape) > self.rank:
+            self.check("rank", len(shape), "the rank of a tensor")
+        # An empty axis must not excuse the others: their product still sizes strides and index tables.
+        size = (math.prod(shape) or math.prod(n for n in shape if n)) * dtype.itemsize
+        if size > self.memory:
+            self.check("memory", size, f"the byte size of a {describe_shape(shape)} {dtype} tensor")

@@ -1,0 +1,117 @@
+"""Pooling and resampling over images."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from dualnet.errors import ModelError
+from dualnet.expr import F32, F64, I32
+from dualnet.graph import Op, Shape, Type, Value
+from dualnet.ops.window import Window
+
+if TYPE_CHECKING:
+    from dualnet.builder import Builder
+
+POOL_MODES = ("max", "average", "average_no_padding")
+
+
+def lowest(dtype: np.dtype) -> float:
+    return -np.inf if dtype.kind == "f" else 0 if dtype.kind == "b" else np.iinfo(dtype).min
+
+
+@dataclass(frozen=True)
+class Pool(Op):
+    """`size` windows an axis, of which the last may overhang the padding.
+
+    "max" keeps NaN and ignores cells outside the image. "average" divides by the cells inside the padded image, and
+    "average_no_padding" by those inside the image. A window without such cells gives -inf or 0.
+    """
+
+    mode: str
+    window: Window
+    size: Shape
+
+    def infer(self, *inputs: Value) -> Type:
+        (x,) = inputs
+        self.window.validate(x.shape)
+        if self.mode not in POOL_MODES or (self.mode != "max" and x.dtype.kind != "f"):
+            raise ModelError(f"cannot pool {x.dtype} values in mode {self.mode!r}")
+        if len(self.size) != self.window.rank or min(self.size) < 0:
+            raise ModelError(f"the output size must be {self.window.rank} numbers of 0 or more, but is {self.size}")
+        return Type((*x.shape[:2], *self.size), x.dtype)
+
+    def reference(self, *arrays: np.ndarray) -> np.ndarray:
+        (x,) = arrays
+        shape = (*x.shape[:2], *self.size)
+        if self.mode == "max":
+            best = np.full(shape, lowest(x.dtype), x.dtype)
+            for _, cells in self.window.taps(x, self.size, lowest(x.dtype)):
+                np.maximum(best, cells, out=best)
+            return best
+        total = np.zeros(shape)
+        for _, cells in self.window.taps(x, self.size, 0):
+            total += cells
+        counts = np.ix_(*(self._cells(axis, size) for axis, size in enumerate(x.shape[2:])))
+        return total / np.maximum(math.prod(counts), 1)
+
+    def _cells(self, axis: int, size: int) -> np.ndarray:
+        """How many cells along one axis count toward each window's divisor."""
+        window = self.window
+        first = np.arange(self.size[axis]) * window.stride[axis] - window.before[axis]
+        at = first[:, None] + np.arange(window.size[axis]) * window.dilation[axis]
+        return (at < size + window.after[axis] if self.mode == "average" else (at >= 0) & (at < size)).sum(1)
+
+    def decompose(self, b: Builder, *inputs: Value) -> Value | None:
+        (x,) = inputs
+        if x.dtype.kind != "f" and x.dtype.itemsize <= 2:  # float32 holds these exactly
+            return b.cast(b.add(self, b.cast(x, F32)), x.dtype)
+        if self.window.rank == 2:
+            return None
+        for axis in range(self.window.rank):  # all three modes are separable
+            head, size, tail = x.shape[: 2 + axis], x.shape[2 + axis], x.shape[3 + axis :]
+            planes = b.reshape(x, (head[0], math.prod(head[1:]), size, math.prod(tail)))
+            pooled = b.add(Pool(self.mode, self.window.along(axis, None), (self.size[axis], math.prod(tail))), planes)
+            x = b.reshape(pooled, (*head, self.size[axis], *tail))
+        return x
+
+    def terms(self, *inputs: Value) -> int:
+        return 1 if self.mode == "max" else math.prod(self.window.size)
+
+    @property
+    def label(self) -> str:
+        return f"Pool({self.mode})"
+
+
+@dataclass(frozen=True)
+class Resample(Op):
+    """Separable interpolation of (batch, features, y, x), to which every resize mode lowers.
+
+    The other inputs are constants of shape (output size, taps): int32 rows, their float32 weights, and the same for
+    columns. `out[y, x] = sum(row_weights[y, i] * column_weights[x, j] * in[rows[y, i], columns[x, j]])`.
+    """
+
+    def infer(self, *inputs: Value) -> Type:
+        x, rows, row_weights, columns, column_weights = inputs
+        if x.rank != 4 or x.dtype.kind != "f":
+            raise ModelError(f"resampling needs a float image of four axes, not {x}")
+        for indices, weights, size in ((rows, row_weights, x.shape[2]), (columns, column_weights, x.shape[3])):
+            tables = (
+                indices.rank == 2 and indices.shape == weights.shape and (indices.dtype, weights.dtype) == (I32, F32)
+            )
+            if not tables or indices.constant is None or weights.constant is None:
+                raise ModelError(f"resampling needs constant int32 and float32 tables, not {indices} and {weights}")
+            if indices.size and not 0 <= indices.constant.array().min() <= indices.constant.array().max() < size:
+                raise ModelError(f"a resampling index leaves the input {x}")
+        return Type((*x.shape[:2], rows.shape[0], columns.shape[0]), x.dtype)
+
+    def reference(self, *arrays: np.ndarray) -> np.ndarray:
+        x, rows, row_weights, columns, column_weights = arrays
+        tall = (x.astype(F64)[:, :, rows] * row_weights[:, :, None]).sum(3)
+        return (tall[..., columns] * column_weights).sum(-1)
+
+    def terms(self, *inputs: Value) -> int:
+        return inputs[1].shape[1] * inputs[3].shape[1]

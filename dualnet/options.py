@@ -1,0 +1,80 @@
+"""The options of a network."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, fields
+from numbers import Integral, Real
+from typing import Any
+
+from dualnet.errors import InputError
+from dualnet.limits import Limits
+
+PRECISIONS = ("f32", "f32_f16", "f16")
+STORAGES = ("buffer", "image_buffer", "texture_2d", "texture_3d", "texture_array")
+_CHOICES = {
+    "precision": PRECISIONS,
+    "storage": STORAGES,
+    "crosscheck": ("first", "always", "off"),
+    "tuning": ("off", "use_cache", "tune_and_cache"),
+}
+_MAX_THREADS = 1024
+
+
+@dataclass(frozen=True)
+class Options:
+    """The keyword arguments of `Network` and `load`, which the manual's reference describes."""
+
+    backend: str = "auto"
+    device: Any = None
+    threads: int | None = None
+    precision: str = "f32"
+    storage: str = "buffer"
+    outputs: Sequence[str] | None = None
+    optimize: bool = True
+    crosscheck: str = "off"
+    strict: bool = False
+    keep_f32: Sequence[str] = ()
+    debug: bool = False
+    dump_dir: str | os.PathLike[str] | None = None
+    tuning: str = "off"
+    tuning_file: str | os.PathLike[str] | None = None
+    tuning_seconds: float = 120
+    kernels: Mapping[str, str] = field(default_factory=dict)
+    custom_ops: Sequence[Any] = ()
+    seed: int = 0
+    limits: Limits = field(default_factory=Limits)
+
+    @classmethod
+    def parse(cls, keywords: Mapping[str, Any]) -> Options:
+        known = [option.name for option in fields(cls)]
+        for name in keywords:
+            if name not in known:
+                raise InputError(f"unknown option {name!r}; the options are {', '.join(known)}")
+        return cls(**keywords)
+
+    def __post_init__(self) -> None:
+        for name, choices in _CHOICES.items():
+            self._require(name, getattr(self, name) in choices, f"one of {', '.join(choices)}")
+        self._require("backend", isinstance(self.backend, str), "a backend's name")
+        threads_fit = isinstance(self.threads, Integral) and 1 <= int(self.threads) <= _MAX_THREADS
+        self._require("threads", self.threads is None or threads_fit, f"a whole number from 1 to {_MAX_THREADS}")
+        self._require("seed", isinstance(self.seed, Integral) and 0 <= self.seed < 1 << 32, "a 32-bit whole number")
+        self._require("tuning_seconds", isinstance(self.tuning_seconds, Real) and self.tuning_seconds > 0, "positive")
+        self._require("kernels", isinstance(self.kernels, Mapping), "a mapping from node names to kernel names")
+        self._require("limits", isinstance(self.limits, Limits), "a dualnet.Limits")
+        object.__setattr__(self, "keep_f32", self._names("keep_f32"))
+        if self.outputs is not None:
+            object.__setattr__(self, "outputs", self._names("outputs"))
+            self._require("outputs", bool(self.outputs), "at least one name")
+
+    def _names(self, option: str) -> tuple[str, ...]:
+        given = getattr(self, option)
+        names = tuple(given) if hasattr(given, "__iter__") and not isinstance(given, str) else (given,)
+        self._require(option, all(isinstance(name, str) for name in names), "a list of names")
+        return tuple(dict.fromkeys(names))
+
+    def _require(self, option: str, holds: bool, wanted: str) -> None:
+        if not holds:
+            raise InputError(f"the option {option} must be {wanted}, not {getattr(self, option)!r}")

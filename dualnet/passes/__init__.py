@@ -1,0 +1,51 @@
+"""The passes that turn a traced graph into the one that a backend runs."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import partial
+
+from dualnet.backend import Backend
+from dualnet.graph import Graph, Node, Value
+from dualnet.ops.movement import is_structural
+from dualnet.options import Options
+from dualnet.passes import fold, patterns, simplify, ties
+from dualnet.passes.fuse import fuse
+from dualnet.passes.precision import store_halves
+from dualnet.passes.rewrite import Rewriter, Rule, rewrite
+
+Pass = Callable[[Graph], None]
+
+
+def pipeline(backend: Backend, options: Options) -> list[tuple[str, Pass]]:
+    """The passes in their order, by name. Tracing has already folded constants and trimmed dead nodes."""
+
+    def rules(*rule_list: Rule) -> Pass:
+        return lambda graph: rewrite(graph, rule_list, options.limits)
+
+    def decompose(b: Rewriter, node: Node) -> Value | list[Value] | None:
+        return None if is_structural(node.op) or backend.implements(node.op) else node.op.decompose(b, *node.inputs)
+
+    def fold_constants(graph: Graph) -> None:
+        into_weights = partial(fold.fold_into_weights, set(ties.layers_before_jumps(graph)))
+        rules(simplify.merge_views, fold.hoist_over_view, into_weights)(graph)
+
+    passes: list[tuple[str, Pass]] = []
+    if options.optimize:
+        simplifications = (simplify.simplify_arithmetic, simplify.skip_broadcasts, simplify.share_weights)
+        passes += [
+            ("simplify", rules(simplify.merge_views, *simplifications, simplify.merge_repeats())),
+            ("recognise", rules(patterns.find_normalize, patterns.find_softmax, patterns.find_attention)),
+            ("absorb_pads", rules(simplify.absorb_pad)),
+        ]
+    passes.append(("decompose", rules(decompose)))
+    if options.optimize:
+        passes.append(("fold", fold_constants))
+    passes.append(("ties", ties.forbid_winograd_before_jumps))
+    if options.optimize:
+        passes.append(("fuse", lambda graph: fuse(graph, backend.fuses)))
+    if options.precision != "f32":
+        passes.append(("precision", lambda graph: store_halves(graph, options.keep_f32, options.limits)))
+    if options.optimize:
+        passes.append((backend.name, backend.prepare))
+    return passes

@@ -1,0 +1,92 @@
+"""Moves elementwise work up to its input's producer, and folds constant scales, as of a batch norm, into weights."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+
+from dualnet.expr import F16
+from dualnet.graph import Node, Value
+from dualnet.ops.convolution import Conv, ConvTranspose
+from dualnet.ops.elementwise import Map
+from dualnet.ops.matmul import MatMul
+from dualnet.ops.movement import Reshape, Transpose, ViewOp, is_structural
+from dualnet.passes.rewrite import Rewriter, scalar_op, with_constant
+from dualnet.strides import dense_strides, reshape_strides
+
+
+def hoist_over_view(b: Rewriter, node: Node) -> Value | None:
+    """`f(view(x), y)` becomes `view(f(x, inverse view of y))`, so that `f` can fuse with what made `x`."""
+    if not isinstance(node.op, Map):
+        return None
+    result = node.output
+    for viewed in node.inputs:
+        if not viewed.node or viewed.shape != result.shape or not _leads_to_kernel(viewed):
+            continue
+        op, (x,) = viewed.op, viewed.node.inputs
+        has_producer = any(y.node and y.shape == result.shape and not isinstance(y.op, ViewOp) for y in node.inputs)
+        if has_producer and (b.uses[viewed] > 1 or b.uses[x] > 1 or isinstance(x.op, Map)):
+            continue  # it can fuse with another operand's producer where it is
+        if isinstance(op, Transpose):
+            moved = [y if y.size == 1 and y.rank <= x.rank else b.with_rank(y, x.rank) for y in node.inputs]
+            moved = [y if y.size == 1 else b.transpose(y, op.inverse) for y in moved]
+            return b.transpose(b.add(node.op, *moved), op.order)
+        shapes = [_shape_before_reshape(y, result, x) for y in node.inputs]
+        if None not in shapes:
+            moved = [b.reshape(y, shape or ()) for y, shape in zip(node.inputs, shapes, strict=True)]
+            return b.reshape(b.add(node.op, *moved), result.shape)
+    return None
+
+
+def _leads_to_kernel(value: Value) -> bool:
+    """Whether the value is a transpose or reshape, or a chain of them, of what a kernel computed."""
+    if not isinstance(value.op, Transpose | Reshape):
+        return False
+    while value.node and isinstance(value.op, Transpose | Reshape):
+        value = value.node.inputs[0]
+    return value.node is not None and not is_structural(value.node.op)
+
+
+def _shape_before_reshape(operand: Value, after: Value, before: Value) -> tuple[int, ...] | None:
+    """The shape in which an operand broadcasts to `before` as it now does to `after`, if there is one."""
+    strides = (0,) * (after.rank - operand.rank) + dense_strides(operand.shape)
+    moved = reshape_strides(after.shape, strides, before.shape)
+    return None if moved is None else tuple(size if step else 1 for size, step in zip(before.shape, moved, strict=True))
+
+
+def _weighted(b: Rewriter, value: Value) -> Node | None:
+    """The value's producer, if it has constant weights and nothing else reads its result."""
+    node = value.node
+    if not node or not isinstance(node.op, Conv | ConvTranspose | MatMul) or b.uses[value] != 1:
+        return None
+    # Scaled float16 weights would have to be rounded again.
+    return node if node.inputs[1].constant and value.dtype.kind == "f" and node.inputs[1].dtype != F16 else None
+
+
+def _is_per_feature(constant: Value, layer: Node) -> bool:
+    rank = layer.output.rank
+    axis = rank - 1 if isinstance(layer.op, MatMul) else 1
+    shape = (1,) * (rank - constant.rank) + constant.shape
+    return len(shape) == rank and constant.size == shape[axis] and constant.size in (1, layer.output.shape[axis])
+
+
+def fold_into_weights(untouchable: Collection[Node], b: Rewriter, node: Node) -> Value | None:
+    """Keeps whatever constant arithmetic follows a layer in the form `layer(x, weights) + bias`.
+
+    Folding changes roundings, so it spares the layers in `untouchable`, whose exact zeros matter.
+    """
+    name = scalar_op(node.output)
+    if name not in ("add", "sub", "mul", "div") or not (pair := with_constant(node.output, name)):
+        return None
+    x, constant = pair
+    biased = with_constant(x, "add") if b.uses[x] == 1 else None
+    layer = _weighted(b, biased[0] if biased else x)
+    if not layer or layer in untouchable or not all(_is_per_feature(c, layer) for c in (constant, *(biased or ())[1:])):
+        return None
+    if name in ("add", "sub"):
+        if biased:
+            return b.map("add", biased[0], b.map(name, biased[1], constant))
+        return b.map("add", x, b.map("neg", constant)) if name == "sub" else None
+    data, weights = layer.inputs
+    factor = b.reshape(constant, (-1,) if isinstance(layer.op, MatMul) else (-1,) + (1,) * (weights.rank - 1))
+    scaled = b.add(layer.op, data, b.map(name, weights, factor))
+    return b.map("add", scaled, b.map(name, biased[1], constant)) if biased else scaled

@@ -1,0 +1,88 @@
+"""Stores a graph's float tensors and weights as float16."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+from dataclasses import replace
+
+from dualnet.builder import Builder
+from dualnet.expr import F16, F32, call
+from dualnet.graph import Graph, Node, Value
+from dualnet.limits import Limits
+from dualnet.ops.convolution import Conv, ConvTranspose
+from dualnet.ops.elementwise import Fused, Map, copy_op, unfuse
+from dualnet.ops.matmul import Attention, MatMul
+
+
+def store_halves(graph: Graph, keep_f32: Collection[str], limits: Limits) -> None:
+    """Round each step's result to float16, but for the nodes named in `keep_f32`. Outputs keep their types.
+
+    Biases and other small constants stay float32, which costs nothing. So do attention masks, whose large negative
+    values would overflow.
+    """
+    b, masks = Builder(limits), _attention_masks(graph)
+    declared = [value.dtype for value in graph.outputs]
+    kept: set[Value] = set()
+    narrowed: dict[Value, Value] = {}
+
+    def narrow(value: Value) -> Value:
+        if value.dtype != F32 or value in kept:
+            return value
+        if value not in narrowed:
+            narrowed[value] = b.add(copy_op(F16), value)
+        return narrowed[value]
+
+    for node in graph.nodes:
+        b.sources = node.sources
+        if node.op.moves_data:
+            _inherit_type(node, kept)
+        elif node.output in masks or any(source in keep_f32 for source in node.sources):
+            kept.update(node.outputs)
+        else:
+            factors = _factor_count(node)
+            node.inputs = (*map(narrow, node.inputs[:factors]), *node.inputs[factors:])
+            _store_as_half(node)
+        b.nodes.append(node)
+    for index, (value, dtype) in enumerate(zip(graph.outputs, declared, strict=True)):
+        if dtype == F32 and value not in kept:
+            b.sources = value.node.sources if value.node else (value.name,)
+            rounded = value if value.dtype == F16 else b.map(lambda x: call("round_half", x), value)
+            graph.outputs[index] = rounded if rounded.dtype == F32 else b.add(copy_op(F32), rounded)
+    graph.nodes = b.nodes
+
+
+def _factor_count(node: Node) -> int:
+    """How many of the node's first inputs are multiplied together, and so gain from being halves."""
+    core = unfuse(node)[0]
+    return 3 if isinstance(core, Attention) else 2 if isinstance(core, Conv | ConvTranspose | MatMul) else 0
+
+
+def _store_as_half(node: Node) -> None:
+    for value in node.outputs:
+        if value.dtype == F32:
+            value.dtype = F16
+    if isinstance(node.op, Map):
+        node.op = replace(node.op, dtype=node.output.dtype)
+    elif isinstance(node.op, Fused):
+        node.op = replace(node.op, epilogue=replace(node.op.epilogue, dtype=node.output.dtype))
+
+
+def _inherit_type(node: Node, kept: set[Value]) -> None:
+    """What is copied from halves is a half. Constants among them, such as margins, are rounded on the way."""
+    if node.output.dtype != F32:
+        return
+    if not kept.isdisjoint(node.inputs):
+        kept.update(node.outputs)
+    elif {value.dtype for value in node.inputs if not value.constant and value.dtype.kind == "f"} == {F16}:
+        node.output.dtype = F16
+
+
+def _attention_masks(graph: Graph) -> set[Value]:
+    masks: set[Value] = set()
+    for node in reversed(graph.nodes):
+        core, inputs, _, _ = unfuse(node)
+        if isinstance(core, Attention):
+            masks.update(inputs[3:])
+        elif node.output in masks and (core.moves_data or isinstance(core, Map)):
+            masks.update(inputs)
+    return masks

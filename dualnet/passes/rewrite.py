@@ -1,0 +1,108 @@
+"""The driver that applies rewrite rules, so that no pass needs a graph walk of its own."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Sequence
+
+import numpy as np
+
+from dualnet.builder import Builder
+from dualnet.graph import Graph, Node, Value
+from dualnet.limits import Limits
+from dualnet.ops.elementwise import Map
+from dualnet.ops.movement import ViewOp
+
+
+class Rewriter(Builder):
+    """A builder that also knows how often each value is read."""
+
+    def __init__(self, graph: Graph, limits: Limits) -> None:
+        super().__init__(limits)
+        self.uses = graph.uses()
+
+
+Rule = Callable[[Rewriter, Node], Value | list[Value] | None]
+"""Returns what replaces the node's outputs, or None to leave it. The nodes before it are already rewritten."""
+
+
+def rewrite(graph: Graph, rules: Sequence[Rule], limits: Limits) -> None:
+    """Offer each node to the rules in turn, and then each node that a rule made."""
+    b = Rewriter(graph, limits)
+    pending, kept = graph.nodes[::-1], []
+    replaced: dict[Value, Value] = {}
+
+    def current(value: Value) -> Value:
+        while value in replaced:
+            value = replaced[value]
+        return value
+
+    while pending:
+        node = pending.pop()
+        if replaced:
+            node.inputs = tuple([current(value) for value in node.inputs])
+        b.sources = node.sources
+        for rule in rules:
+            if b.nodes:
+                b.nodes = []
+            if (result := rule(b, node)) is not None:
+                results = result if isinstance(result, list) else [result]
+                replaced.update(zip(node.outputs, results, strict=True))
+                pending += reversed(_splice(b, node, results))
+                break
+        else:
+            kept.append(node)
+    graph.nodes, graph.outputs = kept, [current(value) for value in graph.outputs]
+    if replaced:
+        graph.trim()
+
+
+def _splice(b: Rewriter, node: Node, results: list[Value]) -> list[Node]:
+    """Move the node's readers and names to the results, and return the new nodes that they need."""
+    patch = Graph([], b.nodes, results)
+    patch.trim()
+    for old, new in zip(node.outputs, results, strict=True):
+        b.uses[new] += b.uses.pop(old, 0)
+        if new.node and not new.name:
+            new.name = old.name
+    b.uses.update(value for made in patch.nodes for value in made.inputs)
+
+    absorbed, dead = [], [node]
+    while dead:
+        gone = dead.pop()
+        if gone is node or not isinstance(gone.op, ViewOp):
+            absorbed.append(gone)
+        for value in gone.inputs:
+            b.uses[value] -= 1
+            if value.node and not any(b.uses[output] for output in value.node.outputs):
+                dead.append(value.node)
+    sources = sources_of(reversed(absorbed))
+    for made in patch.nodes:
+        made.sources = sources
+    return patch.nodes
+
+
+def sources_of(nodes: Iterable[Node]) -> tuple[str, ...]:
+    return tuple(dict.fromkeys(source for node in nodes for source in node.sources))
+
+
+def scalar_op(value: Value) -> str | None:
+    """The name of the one scalar op that made the value, if that is what made it."""
+    return value.node.op.expr.single_op if value.node and isinstance(value.node.op, Map) else None
+
+
+def operands(value: Value, op: str) -> tuple[Value, ...] | None:
+    """The operands of the value's producer, if that is the scalar op `op`."""
+    return value.node.inputs if value.node and scalar_op(value) == op else None
+
+
+def with_constant(value: Value, op: str) -> tuple[Value, Value] | None:
+    """`(x, c)` if the value is `x op c` for a constant `c`, or `c op x` where the order does not matter."""
+    pair = operands(value, op)
+    if pair and pair[1].constant:
+        return pair[0], pair[1]
+    return (pair[1], pair[0]) if pair and pair[0].constant and op in ("add", "mul", "min", "max") else None
+
+
+def number(value: Value) -> float | None:
+    """The content of a constant of one element."""
+    return np.asarray(value.constant.array()).item() if value.constant and value.size == 1 else None

@@ -1,0 +1,85 @@
+"""Rules that remove work: repeated nodes, chains of views, idle arithmetic, and pads that a window can absorb."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from operator import add
+
+from dualnet.expr import call
+from dualnet.graph import Node, Value
+from dualnet.ops.convolution import Conv
+from dualnet.ops.elementwise import Map, broadcast_shapes
+from dualnet.ops.matmul import MatMul
+from dualnet.ops.movement import Broadcast, Pad, Reshape, Transpose
+from dualnet.passes.rewrite import Rewriter, Rule, number, scalar_op, with_constant
+
+_NEUTRAL = {"add": 0, "sub": 0, "mul": 1, "div": 1, "pow": 1}
+
+
+def merge_repeats() -> Rule:
+    seen: dict[tuple[object, ...], Node] = {}
+
+    def rule(b: Rewriter, node: Node) -> list[Value] | None:
+        key = (type(node.op), *[x.constant.key if x.constant else x for x in node.inputs])
+        first = seen.setdefault(key, node)
+        if first is not node and first.op != node.op:  # hashing an op is slow, so do it only on a collision
+            first = seen.setdefault((node.op, key), node)
+        return list(first.outputs) if first is not node and any(b.uses[x] for x in first.outputs) else None
+
+    return rule
+
+
+def merge_views(b: Rewriter, node: Node) -> Value | None:
+    op = node.op
+    if isinstance(op, Transpose) and isinstance(node.inputs[0].op, Transpose):
+        return b.transpose(node.inputs[0], op.order)
+    if isinstance(op, Reshape) and isinstance(node.inputs[0].op, Reshape):
+        return b.reshape(node.inputs[0], op.shape)
+    return None
+
+
+def simplify_arithmetic(b: Rewriter, node: Node) -> Value | None:
+    result, name = node.output, scalar_op(node.output)
+    if name not in _NEUTRAL or not (pair := with_constant(result, name)):
+        return None
+    x, amount = pair[0], number(pair[1])
+    if (x.shape, x.dtype) != (result.shape, result.dtype):
+        return None
+    if amount == _NEUTRAL[name]:
+        return x
+    if name == "pow" and amount == 2:
+        return b.map("mul", x, x)
+    if name == "pow" and amount == 3:
+        return b.map(lambda v: v * v * v, x)
+    if name == "pow" and amount == -1:
+        return b.map(lambda v: call("div", 1, v), x)
+    return None
+
+
+def skip_broadcasts(b: Rewriter, node: Node) -> Value | None:
+    """A `Map` broadcasts by itself, so it can work on the small tensors and leave broadcasting to its readers."""
+    if not isinstance(node.op, Map) or not any(isinstance(x.op, Broadcast) for x in node.inputs):
+        return None
+    inputs = [x.node.inputs[0] if x.node and isinstance(x.op, Broadcast) else x for x in node.inputs]
+    return b.broadcast(b.add(node.op, *inputs), node.output.shape)
+
+
+def absorb_pad(b: Rewriter, node: Node) -> Value | None:
+    op, padded = node.op, node.inputs[0]
+    if not isinstance(op, Conv) or not padded.node or not isinstance(pad := padded.op, Pad):
+        return None
+    if pad.value != 0 or any(pad.before[:2] + pad.after[:2]):
+        return None
+    before, after = map(add, op.window.before, pad.before[2:]), map(add, op.window.after, pad.after[2:])
+    window = replace(op.window, before=tuple(before), after=tuple(after))
+    return b.add(replace(op, window=window), padded.node.inputs[0], node.inputs[1])
+
+
+def share_weights(b: Rewriter, node: Node) -> Value | None:
+    """Weights with leading axes of size 1 are one matrix for the whole batch."""
+    if not isinstance(node.op, MatMul):
+        return None
+    x, weights = node.inputs
+    if weights.rank == 2 or broadcast_shapes([weights.shape[:-2], (1,)]) != (1,) * (weights.rank - 2):
+        return None
+    return b.reshape(b.add(node.op, x, b.reshape(weights, weights.shape[-2:])), node.output.shape)

@@ -1,0 +1,94 @@
+"""From a traced graph to executables: passes, kernel choice, and a stage for each stretch on one backend."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+
+from dualnet.backend import Backend, Executable, Kernel
+from dualnet.dump import dump
+from dualnet.graph import Graph, Node, Value
+from dualnet.passes import pipeline
+from dualnet.selection import Choice, Selector
+from dualnet.tensor import Memory
+
+_dump_numbers = itertools.count()
+
+
+@dataclass(frozen=True)
+class Stage:
+    backend: Backend
+    graph: Graph
+    executable: Executable
+
+
+StageRunner = Callable[[Stage, list[Memory]], Sequence[Memory]]
+
+
+class CompiledPlan:
+    """One graph of concrete shapes, ready to run."""
+
+    def __init__(self, traced: Graph, selector: Selector) -> None:
+        options = selector.options
+        self.traced = traced
+        """The graph before any pass, from which a cross-check builds the other side."""
+        self.graph = graph = traced.copy()
+        number = next(_dump_numbers)
+        for index, (name, apply) in enumerate([("traced", Graph.trim), *pipeline(selector.backend, options)]):
+            apply(graph)
+            if options.dump_dir is not None:
+                dump(graph, options.dump_dir, f"plan{number}_{index}_{name}")
+        self.choices = selector.select(graph)
+        self.stages = []
+        for backend, part in _partition(graph, self.choices, selector.backend):
+            kernels = {node: self.choices[node].kernel for node in part.nodes if node in self.choices}
+            self.stages.append(Stage(backend, part, backend.compile(part, kernels)))
+
+    def run(self, inputs: Sequence[Memory], run_stage: StageRunner | None = None) -> list[Memory]:
+        """Inputs may be anywhere. Outputs are on the device of the stage that made them."""
+        if len(self.stages) == 1 and run_stage is None:
+            stage = self.stages[0]
+            return stage.executable.run([stage.backend.upload(memory) for memory in inputs])
+        memories = dict(zip(self.graph.inputs, inputs, strict=True))
+        results: dict[Value, list[Memory]] = {}
+        for stage in self.stages:
+            uploaded = [stage.backend.upload(memories[value]) for value in stage.graph.inputs]
+            outputs = run_stage(stage, uploaded) if run_stage else stage.executable.run(uploaded)
+            for value, memory in zip(stage.graph.outputs, outputs, strict=True):
+                memories[value] = memory
+                results.setdefault(value, []).append(memory)
+        return [results[value].pop() for value in self.graph.outputs]
+
+    def steps(self) -> Iterator[tuple[Stage, Node, Kernel]]:
+        return ((stage, node, kernel) for stage in self.stages for node, kernel in stage.executable.steps)
+
+
+def _partition(graph: Graph, choices: Mapping[Node, Choice], primary: Backend) -> list[tuple[Backend, Graph]]:
+    """Put each node into the earliest stage of its backend that can hold it, which makes for the fewest transfers."""
+    if all(choice.backend is primary for choice in choices.values()):
+        return [(primary, graph)]
+    stages = [(primary, Graph([], [], []))]
+    made_in: dict[Value, int] = {}
+    for node in graph.nodes:
+        index = max((made_in.get(value, 0) for value in node.inputs), default=0)
+        if node in choices:  # a structural node stays with its input
+            backend = choices[node].backend
+            index = next((i for i in range(index, len(stages)) if stages[i][0] is backend), len(stages))
+            if index == len(stages):
+                stages.append((backend, Graph([], [], [])))
+        stages[index][1].nodes.append(node)
+        made_in.update(dict.fromkeys(node.outputs, index))
+
+    for value in graph.outputs:  # an output that is listed twice is returned as two arrays
+        stages[made_in.get(value, 0)][1].outputs.append(value)
+    exported = set(graph.outputs)
+    for index, (_, part) in enumerate(stages):
+        passed_on = [value for value in part.outputs if value not in made_in]
+        read = dict.fromkeys([*(value for node in part.nodes for value in node.inputs), *passed_on])
+        part.inputs = [value for value in read if not value.constant and made_in.get(value) != index]
+        for value in part.inputs:
+            if value in made_in and value not in exported:
+                exported.add(value)
+                stages[made_in[value]][1].outputs.append(value)
+    return [(backend, part) for backend, part in stages if part.outputs]

@@ -1,0 +1,112 @@
+"""A model as frontends hand it over: statements over named values, whose shapes are not yet known."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from dualnet.constant import Constant
+from dualnet.errors import describe_shape
+from dualnet.layout import DTYPE_NAMES, Layout
+
+RANDOM_STATE = "\0random"
+"""The name of a uint32 pair, the network's seed and the run's number, that a program with `random` set is fed."""
+
+
+@dataclass(frozen=True)
+class Port:
+    """An input or output of a network. A size is a number, a symbol's name or None; `shape` is None if unknown."""
+
+    name: str
+    dtype: np.dtype | None
+    shape: tuple[int | str | None, ...] | None
+    layout: Layout | None = None
+    """The declared layout, for a `Topology`. The program then sees the buffer: see `layout.memory_shape`."""
+    optional: bool = False
+    """An input that need not be fed: it has a default value, or may be absent."""
+    sequence: bool = False
+    """A list of tensors of this type and shape."""
+
+    def __str__(self) -> str:
+        dtype = self.layout.dtype if self.layout else "?" if self.dtype is None else DTYPE_NAMES[self.dtype]
+        return f"{self.name}: {dtype}[{'...' if self.shape is None else describe_shape(self.shape)}]"
+
+
+@dataclass(frozen=True)
+class Lower:
+    """Core ops, added by `function(builder, *inputs)` once shapes are known.
+
+    An input is a `Value`, a list of them for a sequence, or None if it is left out. The function returns one such
+    thing, or a tuple of them. It may call `builder.read` on a value that decides a shape, even a computed one.
+    """
+
+    function: Callable[..., Any]
+
+
+@dataclass(frozen=True)
+class Block:
+    statements: tuple[Statement, ...]
+    results: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Branch:
+    """The statement's first input chooses a block to trace in line. Its other inputs are what the blocks read."""
+
+    then: Block
+    otherwise: Block
+
+
+@dataclass(frozen=True)
+class Host:
+    """`function(*arrays)` in NumPy between plans, returning a tuple, for an op whose result's shape depends on data."""
+
+    function: Callable[..., tuple[Any, ...]]
+
+
+@dataclass(frozen=True)
+class Control:
+    """`function(call, *inputs)` between plans, returning a tuple. `call(program, feeds)` runs a body, as a loop must.
+
+    Inputs come as they lie: arrays, device arrays or constants. `tracing.fetch` brings any of them to the host.
+    """
+
+    function: Callable[..., tuple[Any, ...]]
+
+
+@dataclass(frozen=True)
+class Statement:
+    name: str
+    """The model's name for the node, which errors, plans and reports show."""
+    kind: str
+    inputs: tuple[str, ...]
+    outputs: tuple[str, ...]
+    """Names are unique within a program and its blocks. An empty one is an input or output that is left out."""
+    action: Lower | Branch | Host | Control
+
+
+@dataclass(eq=False)
+class Program:
+    """`statements` come in an order in which they can run, and `results` names the value behind each output."""
+
+    statements: Sequence[Statement]
+    results: Sequence[str]
+    constants: Mapping[str, Constant]
+    """A fed value of the same name takes a constant's place."""
+    inputs: Mapping[str, Port] = field(default_factory=dict)
+    outputs: Mapping[str, Port] = field(default_factory=dict)
+    random: bool = False
+    metadata: Mapping[str, Any] = field(default_factory=dict)
+
+
+def needed(statements: Sequence[Statement], results: Iterable[str]) -> tuple[list[Statement], set[str]]:
+    """The statements that the results depend on, and every name that those read."""
+    names, kept = set(results), []
+    for statement in reversed(statements):
+        if any(name and name in names for name in statement.outputs):
+            names.update(statement.inputs)
+            kept.append(statement)
+    return kept[::-1], names - {""}

@@ -1,0 +1,130 @@
+"""Runs programs: finds or builds the plan for each stretch, and keeps a bounded set of them."""
+
+from __future__ import annotations
+
+import contextlib
+import threading
+from collections import OrderedDict
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from dualnet.constant import Constant
+from dualnet.errors import blaming
+from dualnet.plan import CompiledPlan
+from dualnet.program import Control, Host, Program, Statement
+from dualnet.selection import Selector
+from dualnet.tensor import Memory
+from dualnet.tracing import Live, Trace, fetch, pick, trace_program
+
+MAX_PLANS = 64
+
+
+class Driver:
+    """Carries out the parts of a run. Explaining, profiling and cross-checking are subclasses that also look on."""
+
+    def run_plan(self, plan: CompiledPlan, inputs: list[Memory], last: bool) -> Sequence[Any]:
+        """`last` says that nothing else will read the outputs."""
+        return plan.run(inputs)
+
+    def run_host(self, statement: Statement, action: Host, arrays: list[Any]) -> Sequence[Any]:
+        return action.function(*arrays)
+
+
+DIRECT = Driver()
+
+
+@dataclass(eq=False)
+class _Segment:
+    key: Hashable
+    trace: Trace
+    plan: CompiledPlan
+
+
+def _signature(data: Any) -> Hashable:
+    if isinstance(data, list):
+        return tuple(map(_signature, data))
+    return data if data is None else data.key if isinstance(data, Constant) else (data.shape, data.dtype)
+
+
+class Runner:
+    def __init__(self, selector: Selector) -> None:
+        self.selector = selector
+        self._variants: dict[Hashable, tuple[_Segment, ...]] = {}
+        self._recent: OrderedDict[_Segment, None] = OrderedDict()
+        self._planning = threading.RLock()
+
+    def run(self, program: Program, feeds: Live, driver: Driver = DIRECT, outermost: bool = True) -> list[Any]:
+        """The program's results, wherever they were computed."""
+        live, previous = feeds, None
+        while True:
+            segment = self._segment(program, previous, live)
+            trace = segment.trace
+            inputs = [pick(live, slot) for slot in trace.inputs]
+            last = outermost and trace.rest is None
+            outputs = driver.run_plan(segment.plan, inputs, last) if trace.graph.outputs else ()
+            live = {name: _resolve(export, outputs, live) for name, export in trace.exports.items()}
+            if trace.rest is None:
+                return [live[name] for name in program.results]
+            for statement in trace.eager:
+                arguments = [live[name] if name in live else program.constants.get(name) for name in statement.inputs]
+                results = self._run_eager(driver, statement, arguments)
+                live.update((name, result) for name, result in zip(statement.outputs, results, strict=False) if name)
+            previous = segment
+
+    def prepare(self, program: Program, types: Live) -> CompiledPlan:
+        """Build the first plan from the inputs' types alone. Raises `NotFed` if it depends on their values."""
+        return self._segment(program, None, types).plan
+
+    def _run_eager(self, driver: Driver, statement: Statement, arguments: list[Any]) -> Sequence[Any]:
+        action = statement.action
+        with blaming(statement.kind, statement.name):
+            if isinstance(action, Control):
+                return action.function(partial(self.run, driver=driver, outermost=False), *arguments)
+            assert isinstance(action, Host)
+            return driver.run_host(statement, action, [fetch(argument) for argument in arguments])
+
+    def _segment(self, program: Program, previous: _Segment | None, live: Live) -> _Segment:
+        key = (previous or program, *[(name, _signature(data)) for name, data in live.items()])
+        segment = self._find(key, live)
+        if segment is None:
+            with self._planning:  # other threads go on running the plans that exist
+                segment = self._find(key, live) or self._build(key, program, previous, live)
+        return segment
+
+    def _find(self, key: Hashable, live: Live) -> _Segment | None:
+        for segment in self._variants.get(key, ()):
+            if all(probe.read(live).tobytes() == expected for probe, expected in segment.trace.guards):
+                with contextlib.suppress(KeyError):  # another thread has just dropped it, but it can still run
+                    self._recent.move_to_end(segment)
+                return segment
+        return None
+
+    def _build(self, key: Hashable, program: Program, previous: _Segment | None, live: Live) -> _Segment:
+        statements = program.statements if previous is None else previous.trace.rest or ()
+        limits = self.selector.options.limits
+        trace = trace_program(program, statements, live, limits, partial(self._run_eager, DIRECT))
+        segment = _Segment(key, trace, CompiledPlan(trace.graph, self.selector))
+        self._variants[key] = (segment, *self._variants.get(key, ()))
+        self._recent[segment] = None
+        while len(self._recent) > MAX_PLANS:
+            oldest, _ = self._recent.popitem(last=False)
+            self._variants[oldest.key] = tuple(other for other in self._variants[oldest.key] if other is not oldest)
+            if not self._variants[oldest.key]:
+                del self._variants[oldest.key]
+        return segment
+
+    def close(self) -> None:
+        with self._planning:
+            self._variants.clear()
+            self._recent.clear()
+            self.selector.close()
+
+
+def _resolve(export: Any, outputs: Sequence[Any], live: Live) -> Any:
+    if isinstance(export, int):
+        return outputs[export]
+    if isinstance(export, list):
+        return [_resolve(item, outputs, live) for item in export]
+    return pick(live, export) if isinstance(export, tuple) else export

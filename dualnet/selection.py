@@ -1,0 +1,84 @@
+"""Chooses a backend and a kernel for each node of a graph."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+
+from dualnet.backend import Backend, Kernel, Refusal
+from dualnet.discovery import open_backend
+from dualnet.errors import InputError, UnsupportedError, blaming
+from dualnet.graph import Graph, Node, Value
+from dualnet.ops.movement import is_structural
+from dualnet.options import Options
+from dualnet.passes.rewrite import Rewriter, rewrite
+
+
+@dataclass(frozen=True)
+class Choice:
+    backend: Backend
+    kernel: Kernel
+    moved: str | None = None
+    """Why the node is not on the network's own backend."""
+
+
+class Selector:
+    """A node that the backend refuses is decomposed, else moved to the CPU, else run by its reference."""
+
+    def __init__(self, options: Options) -> None:
+        self.options = options
+        self.backend = open_backend(options)
+        self._fallbacks: dict[str, Backend] = {}
+
+    def select(self, graph: Graph) -> dict[Node, Choice]:
+        """A choice for each node that is not structural. Decomposing changes the graph."""
+        choices: dict[Node, Choice] = {}
+
+        def choose(b: Rewriter, node: Node) -> Value | list[Value] | None:
+            if is_structural(node.op):
+                return None
+            try:
+                choices[node] = Choice(self.backend, self._kernel(self.backend, node))
+            except Refusal as refusal:
+                if (parts := node.op.decompose(b, *node.inputs)) is not None:
+                    return parts
+                with blaming(node.op.label, ", ".join(node.sources)):
+                    choices[node] = self._move(node, str(refusal))
+            return None
+
+        rewrite(graph, [choose], self.options.limits)
+        self._check_forced(choices)
+        return choices
+
+    def _kernel(self, backend: Backend, node: Node) -> Kernel:
+        if backend.name != "reference" and any(value.size == 0 for value in node.inputs + node.outputs):
+            raise Refusal("it has an empty tensor")
+        forced = {self.options.kernels[source] for source in node.sources if source in self.options.kernels}
+        kernel = next((k for k in backend.kernels(node) if k.name in forced), None) if forced else None
+        return kernel or next(iter(backend.kernels(node)))
+
+    def _move(self, node: Node, reason: str) -> Choice:
+        reason = f"{self.backend.name}: {reason}"
+        if self.options.strict:
+            raise UnsupportedError(f"it would have to leave its backend, which strict=True forbids ({reason})")
+        if self.backend.name != "cpu":
+            try:
+                return Choice(self._fallback("cpu"), self._kernel(self._fallback("cpu"), node), reason)
+            except Refusal as refusal:
+                reason += f"; cpu: {refusal}"
+        return Choice(self._fallback("reference"), self._kernel(self._fallback("reference"), node), reason)
+
+    def _fallback(self, name: str) -> Backend:
+        if name not in self._fallbacks:
+            self._fallbacks[name] = open_backend(replace(self.options, backend=name, device=None, storage="buffer"))
+        return self._fallbacks[name]
+
+    def _check_forced(self, choices: dict[Node, Choice]) -> None:
+        for source, name in self.options.kernels.items():
+            own = {node: choice for node, choice in choices.items() if source in node.sources}
+            if own and all(choice.kernel.name != name for choice in own.values()):
+                offered = {kernel.name: 0 for node, choice in own.items() for kernel in choice.backend.kernels(node)}
+                raise InputError(f"node {source!r} has no kernel {name!r}; it has {', '.join(offered)}")
+
+    def close(self) -> None:
+        for backend in (self.backend, *self._fallbacks.values()):
+            backend.close()
