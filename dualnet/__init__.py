@@ -3,6 +3,9 @@
 The names in `__all__` are the public interface. Submodules are private unless the manual names them.
 """
 
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
 from dualnet.discovery import devices
 from dualnet.errors import DualnetError, DualnetWarning
 from dualnet.layout import Layout
@@ -10,14 +13,43 @@ from dualnet.limits import Limits
 from dualnet.network import Network, load
 from dualnet.tensor import Tensor
 
+if TYPE_CHECKING:
+    from dualnet.check import crosscheck
+    from dualnet.custom import CustomOp
+    from dualnet.session import InferenceSession, SessionOptions
+    from dualnet.topology import Topology
+
 __version__ = "0.1.0"
 __all__ = [
+    "CustomOp",
     "DualnetError",
     "DualnetWarning",
+    "InferenceSession",
     "Layout",
     "Limits",
     "Network",
+    "SessionOptions",
     "Tensor",
+    "Topology",
+    "crosscheck",
     "devices",
     "load",
 ]
+
+_IMPORTED_ON_USE = {  # a process that only runs a model file starts sooner without them
+    "CustomOp": "custom",
+    "InferenceSession": "session",
+    "SessionOptions": "session",
+    "Topology": "topology",
+    "crosscheck": "check",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _IMPORTED_ON_USE:
+        raise AttributeError(f"module 'dualnet' has no attribute {name!r}")
+    return getattr(import_module(f"dualnet.{_IMPORTED_ON_USE[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})
