@@ -30,6 +30,8 @@ class Device:
     storages: tuple[str, ...] = ("buffer",)
     precisions: tuple[str, ...] = PRECISIONS
     problem: str | None = None
+    broken: bool = False
+    """The problem is a failure, such as a driver that crashed, and not a mere absence. `auto` warns of those."""
 
 
 class Refusal(UnsupportedError):

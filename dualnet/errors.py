@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 
 class DualnetError(Exception):
@@ -36,6 +37,12 @@ class LimitError(DualnetError):
 
 class BackendError(DualnetError):
     """A device or its driver is missing, or failed."""
+
+
+class CrosscheckError(DualnetError):
+    """A network's automatic cross-check failed. `report` says where and why."""
+
+    report: Any = None
 
 
 class DualnetWarning(UserWarning):

@@ -66,6 +66,8 @@ class Op:
 
     moves_data: ClassVar[bool] = False
     """True where each result is a copy of an input element."""
+    takes_halves: ClassVar[bool] = True
+    """False where the half precisions must hand it float32 tensors, and leave its results float32."""
 
     def infer(self, *inputs: Value) -> Type | list[Type]:
         """The type of each output. Raises `ModelError` if the inputs do not fit."""

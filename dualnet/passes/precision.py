@@ -34,9 +34,13 @@ def store_halves(graph: Graph, keep_f32: Collection[str], limits: Limits) -> Non
 
     for node in graph.nodes:
         b.sources = node.sources
+        wanted_wide = node.output in masks or any(source in keep_f32 for source in node.sources)
         if node.op.moves_data:
             _inherit_type(node, kept)
-        elif node.output in masks or any(source in keep_f32 for source in node.sources):
+        elif not node.op.takes_halves:
+            node.inputs = tuple(b.add(copy_op(F32), x) if x.dtype == F16 else x for x in node.inputs)
+            kept.update(node.outputs if wanted_wide else ())
+        elif wanted_wide:
             kept.update(node.outputs)
         else:
             factors = _factor_count(node)
