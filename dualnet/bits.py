@@ -59,26 +59,24 @@ def binary_convolution(
     if pad_value not in (-1, 0, 1):
         raise ModelError(f"the pad value must be -1, 0 or 1, not {pad_value!r}")
     op = BinaryConv(window, depth, groups, int(pad_value))
-    return b.add(op, align_groups(b, words, op), pack(b, weight_mask, 1))
+    return b.add(op, align_groups(b, words, depth, groups), pack(b, weight_mask, 1))
 
 
-def align_groups(b: Builder, words: Value, op: BinaryConv) -> Value:
-    """An unbroken run of features as the convolution reads it: each group starts a word, and spare bits are clear."""
-    if op.depth % WORD_BITS == 0 or (op.groups == 1 and _packed_features(words) == op.depth):
+def align_groups(b: Builder, words: Value, depth: int, groups: int = 1, planes: int = 1) -> Value:
+    """An unbroken run of features as a convolution reads it: each group starts a word, and spare bits are clear."""
+    if depth % WORD_BITS == 0 or (groups == 1 and _packed_features(words) == depth):
         return words
-    group, word, plane = np.indices((op.groups, word_count(op.depth), op.planes)).reshape(3, -1)
-    source, shift = np.divmod(group * op.depth + word * WORD_BITS, WORD_BITS)
-    masks = b.constant((1 << np.minimum(op.depth - word * WORD_BITS, WORD_BITS))[:, None, None] - 1, U32)
-    if op.groups == 1:
+    group, word, plane = np.indices((groups, word_count(depth), planes)).reshape(3, -1)
+    first, shift = np.divmod(group * depth + word * WORD_BITS, WORD_BITS)
+    masks = b.constant((1 << np.minimum(depth - word * WORD_BITS, WORD_BITS))[:, None, None] - 1, U32)
+    if groups == 1:
         return b.map("and", words, masks)
 
     def funnel(low: Term, high: Term, shift: Term, mask: Term) -> Term:
         return (low >> shift | where(call("eq", shift, 0), 0, high << (WORD_BITS - shift))) & mask
 
-    last = words.shape[1] // op.planes - 1
-    low, high = (
-        b.gather(words, b.constant(np.minimum(at, last) * op.planes + plane), 1) for at in (source, source + 1)
-    )
+    second = np.minimum(first + 1, words.shape[1] // planes - 1)
+    low, high = (b.gather(words, b.constant(at * planes + plane), 1) for at in (first, second))
     return b.map(funnel, low, high, b.constant(shift[:, None, None], U32), masks)
 
 

@@ -10,6 +10,7 @@ from dualnet.graph import Graph, Node, Value
 from dualnet.ops.movement import is_structural
 from dualnet.options import Options
 from dualnet.passes import fold, patterns, simplify, ties
+from dualnet.passes.binary import binarise
 from dualnet.passes.fuse import fuse
 from dualnet.passes.precision import store_halves
 from dualnet.passes.rewrite import Rewriter, Rule, rewrite
@@ -37,6 +38,7 @@ def pipeline(backend: Backend, options: Options) -> list[tuple[str, Pass]]:
             ("simplify", rules(simplify.merge_views, *simplifications, simplify.merge_repeats())),
             ("recognise", rules(patterns.find_normalize, patterns.find_softmax, patterns.find_attention)),
             ("absorb_pads", rules(simplify.absorb_pad)),
+            ("binary", partial(binarise, backend, options.limits)),
         ]
     passes.append(("decompose", rules(decompose)))
     if options.optimize:

@@ -75,9 +75,10 @@ def _splice(b: Rewriter, node: Node, results: list[Value]) -> list[Node]:
             b.uses[value] -= 1
             if value.node and not any(b.uses[output] for output in value.node.outputs):
                 dead.append(value.node)
-    sources = sources_of(reversed(absorbed))
-    for made in patch.nodes:
-        made.sources = sources
+    if all(made.sources == node.sources for made in patch.nodes):  # else the rule has named each node itself
+        sources = sources_of(reversed(absorbed))
+        for made in patch.nodes:
+            made.sources = sources
     return patch.nodes
 
 

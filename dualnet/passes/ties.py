@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 
 from dualnet.graph import Graph, Node, Value
+from dualnet.ops.binary import PackBits
 from dualnet.ops.convolution import Conv, ConvTranspose
 from dualnet.ops.elementwise import Map
 from dualnet.ops.matmul import Attention, MatMul
@@ -28,7 +29,7 @@ def layers_before_jumps(graph: Graph) -> list[Node]:
         reached = not delicate.isdisjoint(node.outputs)
         if isinstance(node.op, Conv | ConvTranspose | MatMul | Attention):
             layers += [node] * reached
-        elif reached or (isinstance(node.op, Map) and _jumps(node.op)):
+        elif reached or isinstance(node.op, PackBits) or (isinstance(node.op, Map) and _jumps(node.op)):
             delicate.update(node.inputs)
     return layers
 

@@ -1,0 +1,98 @@
+"""Proves that a tensor takes only a few values, however the exporter spelled that."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from functools import cache
+
+import numpy as np
+
+from dualnet.expr import BOOL, Expr, Instruction
+from dualnet.graph import Value
+from dualnet.ops.elementwise import Map
+from dualnet.ops.movement import Concat, Pad, ViewOp
+from dualnet.ops.pooling import Pool
+
+Levels = np.ndarray | None
+"""Every value that can occur, in ascending order, or None if there may be many."""
+
+_MAX_LEVELS = 4
+_MAX_DEPTH = 16
+
+
+def levels(value: Value) -> Levels:
+    """The sign of NaN counts as 0 here."""
+
+    @cache
+    def find(value: Value, depth: int) -> Levels:
+        node, op = value.node, value.op
+        if value.constant:
+            return _few(value.constant.array())
+        if value.dtype == BOOL:
+            return np.array([False, True])
+        if not node or depth > _MAX_DEPTH:
+            return None
+        if isinstance(op, Map):
+            found = _of_expression(op.expr, lambda index: find(node.inputs[index], depth + 1))
+        elif isinstance(op, Pad):
+            found = _union([find(node.inputs[0], depth + 1), np.array([op.value], value.dtype)])
+        elif isinstance(op, ViewOp | Concat) or picks_maximum(value):
+            found = _union(find(x, depth + 1) for x in node.inputs)
+        else:
+            return None
+        return None if found is None else _few(found.astype(value.dtype))
+
+    return find(value, 0)
+
+
+def picks_maximum(value: Value) -> bool:
+    """Whether each element is the largest of some elements of the producer's input: no window is all padding."""
+    if not value.node or not isinstance(op := value.op, Pool) or op.mode != "max":
+        return False
+    window = op.window
+    for axis, size in enumerate(value.node.inputs[0].shape[2:]):
+        first = np.arange(op.size[axis]) * window.stride[axis] - window.before[axis]
+        taps_before = np.maximum(0, -(first // window.dilation[axis]))
+        if ((taps_before >= window.size[axis]) | (first + taps_before * window.dilation[axis] >= size)).any():
+            return False
+    return True
+
+
+def _of_expression(expr: Expr, of_operand: Callable[[int], Levels]) -> Levels:
+    @cache
+    def find(position: int) -> Levels:
+        op, dtype, args, value = expr.instructions[position]
+        if op == "operand":
+            return of_operand(int(value))
+        if op == "literal":
+            return np.array([value], dtype)
+        if dtype == BOOL:
+            return np.array([False, True])
+        if op == "where":
+            return _union(map(find, args[1:]))
+        known = []
+        for found in map(find, args):
+            if found is None:
+                return np.array([-1, 0, 1], dtype) if op == "sign" and dtype.kind != "u" else None
+            known.append(found)
+        operands = [Instruction("operand", expr.instructions[at].dtype, (), index) for index, at in enumerate(args)]
+        alone = Expr((*operands, Instruction(op, dtype, tuple(range(len(args))))))
+        return _few(alone.evaluate(np.meshgrid(*known)))
+
+    return find(len(expr.instructions) - 1)
+
+
+def _union(parts: Iterable[Levels]) -> Levels:
+    known = []
+    for part in parts:
+        if part is None:
+            return None
+        known.append(part)
+    return _few(np.concatenate(known))
+
+
+def _few(array: np.ndarray) -> Levels:
+    if len(np.unique(array.flat[:64])) > _MAX_LEVELS:  # spares sorting a large tensor
+        return None
+    distinct = np.unique(array)
+    return distinct if len(distinct) <= _MAX_LEVELS and np.isfinite(distinct).all() else None

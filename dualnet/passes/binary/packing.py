@@ -1,0 +1,180 @@
+"""Gets the bits of a tensor from as early in the graph as it can: best of all, straight from a binary layer's sums."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from dualnet import bits
+from dualnet.expr import BOOL, F32, I32, compute_dtype
+from dualnet.graph import Node, Shape, Value
+from dualnet.layout import pack_bits
+from dualnet.ops.binary import BinaryConv, BinaryConvToBits, PackBits, PoolBits, UnpackBits, word_count
+from dualnet.ops.elementwise import Map
+from dualnet.ops.movement import Transpose
+from dualnet.ops.pooling import Pool
+from dualnet.passes.binary.chains import Features, Function, Link, chain_to, falls, pooling_in
+from dualnet.passes.binary.levels import levels
+from dualnet.passes.rewrite import Rewriter, sources_of
+
+Test = Callable[[np.ndarray], np.ndarray]
+"""Says which values set the bit of one plane. It never turns from true to false as they rise."""
+
+_INFINITY = int(np.float32(np.inf).view(I32))
+
+
+def pack_earlier(b: Rewriter, node: Node) -> Value | None:
+    """Rewrites what `bits.pack` built."""
+    if node.op != PackBits() or not isinstance((x := node.inputs[0]).op, Map):
+        return None
+    if not x.node or [value.dtype for value in x.node.inputs] != [BOOL]:
+        return None
+    low, high = (b.read(bound) for bound in node.inputs[1:])
+    if (low != 1).any() or (high != np.inf).any():
+        return None
+    words = pack_image(b, x, [lambda values: values >= 1])
+    return None if words.node and isinstance(words.op, PackBits) and words.node.inputs[0] is x else words
+
+
+def pack_image(b: Rewriter, x: Value, tests: Sequence[Test]) -> Value:
+    """A float image as bits, with a plane for each test, or with one plane if the tests can never disagree."""
+    links, reader = chain_to(b, x, Features.along(x.shape, 1)), b.sources
+    while True:  # it ends, since the empty chain always serves
+        b.sources = sources_of(link.node for link in links[::-1] if isinstance(link.node.op, Map)) or reader
+        chain = _Chain(x, links, tests)
+        if words := _from_sums(b, chain) or _from_bits(b, chain) or _from_floats(b, chain):
+            return _follow(b, chain, words)
+        links = links[:-1]
+
+
+def comes_from_binary_layer(b: Rewriter, x: Value) -> bool:
+    """Whether the features of an image are those of a binary layer, with no more than a chain between."""
+    return _Chain(x, chain_to(b, x, Features.along(x.shape, 1)), ()).starts_at(BinaryConv)
+
+
+@dataclass(frozen=True)
+class _Chain:
+    result: Value
+    links: Sequence[Link]
+    tests: Sequence[Test]
+
+    @property
+    def source(self) -> Value:
+        return self.links[-1].source if self.links else self.result
+
+    @property
+    def features(self) -> Features:
+        return self.links[-1].features if self.links else Features.along(self.result.shape, 1)
+
+    def starts_at(self, op: type) -> bool:
+        return isinstance(self.source.op, op) and self.features == Features.along(self.source.shape, 1)
+
+    @cached_property
+    def inverted(self) -> np.ndarray:
+        """The features whose bit falls as the pooled maximum rises. OR pools them if they are inverted meanwhile."""
+        return falls(self.links[: pooling_in(self.links) or 0], self.features.length)
+
+    @cached_property
+    def falling(self) -> np.ndarray:
+        """The features whose first bit, before any pooling, falls as the source rises."""
+        return falls(self.links, self.features.length) ^ self.inverted
+
+    @cached_property
+    def _function(self) -> Function:
+        return Function(self.links)
+
+    def first_bits(self, values: np.ndarray) -> np.ndarray:
+        """The bits (planes, features) for values of the source that broadcast to that shape."""
+        results = np.broadcast_to(self._function(values), (len(self.tests), self.features.length))
+        return np.stack([test(row) for test, row in zip(self.tests, results, strict=True)]) ^ self.inverted
+
+    def turning_points(self, limit: int, decode: Callable[[np.ndarray], np.ndarray]) -> np.ndarray:
+        """For each bit, the least whole number from `-limit` to `limit + 1` at which it has turned, by bisection."""
+        low = np.full((len(self.tests), self.features.length), -limit)
+        high = np.full_like(low, limit + 1)
+        while (undecided := low < high).any():
+            middle = (low + high) // 2
+            turned = self.first_bits(decode(middle)) ^ self.falling
+            low, high = np.where(undecided & ~turned, middle + 1, low), np.where(turned, middle, high)
+        return low
+
+
+def _from_sums(b: Rewriter, chain: _Chain) -> Value | None:
+    layer = chain.source.node
+    if not layer or not isinstance(conv := layer.op, BinaryConv) or not chain.starts_at(BinaryConv):
+        return None
+    if b.uses[chain.source] > 1:
+        return None
+    thresholds = chain.turning_points(conv.terms(), lambda sums: sums.astype(F32))
+    thresholds = np.where(chain.falling, 1 - thresholds, thresholds)  # of the sums with negated weights
+    if conv.pad_value or not any(conv.window.before + conv.window.after) or conv.depth * conv.planes % 2 == 0:
+        thresholds += (thresholds - conv.terms()) % 2  # every sum has the parity of the number of its terms
+    if (thresholds == thresholds[0]).all():
+        thresholds = thresholds[:1]
+    b.sources = tuple(dict.fromkeys(layer.sources + b.sources))
+    words, weights = layer.inputs
+    weights = _invert(b, weights, np.broadcast_to(chain.falling[:, None], (len(chain.falling), conv.depth)))
+    return b.add(BinaryConvToBits(conv), words, weights, b.constant(thresholds, I32))
+
+
+def _from_bits(b: Rewriter, chain: _Chain) -> Value | None:
+    if not chain.source.node or not chain.starts_at(UnpackBits):
+        return None
+    if_clear, if_set = (chain.first_bits(np.array([bit])) for bit in (False, True))
+    if (if_clear == if_set).any() or (if_clear != if_clear[0]).any():
+        return None
+    count = chain.features.length
+    words = b.narrow(chain.source.node.inputs[0], 1, 0, word_count(count))
+    return _invert(b, bits.align_groups(b, words, count), if_clear[:1])
+
+
+def _from_floats(b: Rewriter, chain: _Chain) -> Value | None:
+    x, features, pooling = chain.source, chain.features, pooling_in(chain.links)
+    # Infinity times zero is NaN, and so is the maximum of anything and NaN.
+    if compute_dtype(x.dtype) != F32 or not all(np.all(link.slopes) for link in chain.links):
+        return None
+    if pooling is not None and levels(chain.links[pooling].source) is None:
+        return None
+    if_nan = chain.first_bits(np.array([np.nan], F32))
+    if (if_nan != if_nan[:, :1]).any():
+        return None
+    turns, below = chain.turning_points(_INFINITY, _nth_float), chain.falling ^ if_nan
+    low, high = np.where(below, -_INFINITY, turns), np.where(below, turns - 1, _INFINITY)
+    low, high = np.where(low > high, 1, low), np.where(low > high, 0, high)  # an empty range, clear of NaN
+    if (axis := features.axis(x.shape)) is None:
+        x, axis = b.reshape(x, (*features, -1)), 1
+    return bits.pack_within(b, x, axis, _nth_float(low), _nth_float(high), tuple(if_nan[:, 0].tolist()))
+
+
+def _nth_float(index: np.ndarray) -> np.ndarray:
+    """The float32 values in ascending order, with zero at index 0."""
+    return np.copysign(np.abs(index).astype(I32).view(F32), index).astype(F32)
+
+
+def _follow(b: Rewriter, chain: _Chain, words: Value) -> Value:
+    """Take the source's words through the transposes and the pooling of the chain."""
+    count = words.size * chain.features.length // chain.source.size
+
+    def shaped(shape: Shape, axis: int) -> Value:
+        return b.reshape(words, (*shape[:axis], count, *shape[axis + 1 :]))
+
+    for link in reversed(chain.links):
+        op, shape = link.node.op, link.source.shape
+        if isinstance(op, Transpose):
+            axis = link.features.axis(shape)
+            assert axis is not None
+            words = b.transpose(shaped(shape, axis), op.order)
+        elif isinstance(op, Pool):
+            b.sources = link.node.sources
+            pooled = b.add(PoolBits(op.window, op.size), shaped(shape, 1))
+            words = _invert(b, pooled, chain.inverted[None], count // word_count(chain.features.length))
+    return shaped(chain.result.shape, 1)
+
+
+def _invert(b: Rewriter, words: Value, chosen: np.ndarray, planes: int = 1) -> Value:
+    """Invert the bits of an image for which `chosen` (1 or batch, features) is true."""
+    masks = pack_bits(chosen, 1).repeat(planes, 1)
+    return b.map("xor", words, b.constant(masks[:, :, None, None])) if masks.any() else words
