@@ -107,6 +107,10 @@ class Builder:
     def cast(self, x: Value, dtype: Any) -> Value:
         return x if x.dtype == dtype else self.add(_cast_op(x.dtype, np.dtype(dtype)), x)
 
+    def widen(self, x: Value) -> Value:
+        """float16 as float32, for results that would overflow or lose too much in it."""
+        return self.cast(x, compute_dtype(x.dtype))
+
     def reshape(self, x: Value, shape: Iterable[int]) -> Value:
         """One size may be -1, and takes what remains."""
         shape = tuple(map(int, shape))

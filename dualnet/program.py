@@ -50,6 +50,7 @@ class Lower:
 class Block:
     statements: tuple[Statement, ...]
     results: tuple[str, ...]
+    constants: Mapping[str, Constant] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -58,6 +59,13 @@ class Branch:
 
     then: Block
     otherwise: Block
+
+
+@dataclass(frozen=True)
+class Inline:
+    """`function(builder, *inputs)` returns a block to trace in line, for an op whose statements depend on shapes."""
+
+    function: Callable[..., Block]
 
 
 @dataclass(frozen=True)
@@ -85,7 +93,7 @@ class Statement:
     inputs: tuple[str, ...]
     outputs: tuple[str, ...]
     """Names are unique within a program and its blocks. An empty one is an input or output that is left out."""
-    action: Lower | Branch | Host | Control
+    action: Lower | Branch | Inline | Host | Control
 
 
 @dataclass(eq=False)
@@ -100,6 +108,16 @@ class Program:
     outputs: Mapping[str, Port] = field(default_factory=dict)
     random: bool = False
     metadata: Mapping[str, Any] = field(default_factory=dict)
+    inner: bool = False
+    """A body, whose results stay inside the network. So they may be its own feeds or constants, without a copy."""
+
+
+_PASS_ON = Lower(lambda _, *inputs: inputs)
+
+
+def rename(name: str, kind: str, inputs: tuple[str, ...], outputs: tuple[str, ...]) -> Statement:
+    """A statement whose outputs are its inputs."""
+    return Statement(name, kind, inputs, outputs, _PASS_ON)
 
 
 def needed(statements: Sequence[Statement], results: Iterable[str]) -> tuple[list[Statement], set[str]]:

@@ -13,7 +13,7 @@ from dualnet.constant import Constant
 from dualnet.errors import DualnetError, ModelError, UnsupportedError, blaming
 from dualnet.graph import Graph, Node, Type, Value, evaluate
 from dualnet.limits import Limits
-from dualnet.program import Branch, Lower, Program, Statement, needed
+from dualnet.program import Branch, Inline, Lower, Program, Statement, needed, rename
 from dualnet.tensor import on_host
 
 Live = Mapping[str, Any]
@@ -150,13 +150,16 @@ class _Tracer(Builder):
                 if isinstance(result, Value) and not result.name:
                     result.name = name
 
-    def choose(self, statement: Statement, action: Branch) -> list[Statement]:
-        condition = self.read(self.lookup(statement.inputs[0]))
-        if condition.size != 1:
-            raise ModelError(f"a condition must have one element, not {condition.size}")
-        block = action.then if condition.item() else action.otherwise
-        rename = Statement(statement.name, statement.kind, block.results, statement.outputs, Lower(lambda _, *x: x))
-        return [*block.statements, rename]
+    def expand(self, statement: Statement, action: Branch | Inline) -> list[Statement]:
+        if isinstance(action, Inline):
+            block = action.function(self, *map(self.lookup, statement.inputs))
+        else:
+            condition = self.lookup(statement.inputs[0])
+            if not isinstance(condition, Value) or condition.size != 1:
+                raise ModelError(f"a condition must be a tensor of one element, not {condition}")
+            block = action.then if self.read(condition).item() else action.otherwise
+        self.values.update((name, self._admit(constant, (name, None))) for name, constant in block.constants.items())
+        return [*block.statements, rename(statement.name, statement.kind, block.results, statement.outputs)]
 
 
 def trace_program(
@@ -177,8 +180,8 @@ def trace_program(
                 rest.append(statement)
             elif isinstance(action, Lower):
                 tracer.lower(statement, action)
-            elif isinstance(action, Branch):
-                pending += reversed(tracer.choose(statement, action))
+            elif isinstance(action, Branch | Inline):
+                pending += reversed(tracer.expand(statement, action))
             elif (constants := _constant_inputs(tracer, statement)) is not None:
                 results = run_eager(statement, constants)
                 tracer.define(statement.outputs, [_each(tracer.constant, fetch(result)) for result in results])
@@ -203,7 +206,7 @@ def _conclude(tracer: _Tracer, program: Program, eager: list[Statement], rest: l
     outputs: list[Value] = []
 
     def export(value: Value) -> Any:
-        if not last and (value.constant or value in tracer.slots):
+        if (program.inner or not last) and (value.constant or value in tracer.slots):
             return value.constant or tracer.slots[value]
         outputs.append(value)  # a result is always a new array, even if it is a constant or an input
         return len(outputs) - 1

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from dualnet.errors import InputError
+from dualnet.frontends.source import Source, open_source
 from dualnet.options import Options
 from dualnet.program import Program
 
@@ -15,25 +16,35 @@ def read_model(model: Any, options: Options) -> Program:
     if isinstance(model, Program):
         return model
     if isinstance(model, str | os.PathLike):
-        return _read_bytes(Path(model).read_bytes(), Path(model), options)
+        return _read_source(open_source(Path(model)), options)
     if isinstance(model, bytes | bytearray | memoryview):
-        return _read_bytes(bytes(model), None, options)
+        return _read_source(Source(bytes(model)), options)
     if type(model).__name__ == "ModelProto":
-        from dualnet.frontends import onnx
-
-        return onnx.read(model, None, options)
+        return _read_source(Source(_serialize(model)), options)
     from dualnet import topology
 
     if isinstance(model, topology.Topology):
         return topology.to_program(model, options)
-    raise InputError(f"cannot read a model from a {type(model).__name__}")
+    raise InputError(f"a model is a path, bytes, an onnx.ModelProto or a Topology, not a {type(model).__name__}")
 
 
-def _read_bytes(content: bytes, path: Path | None, options: Options) -> Program:
-    if content[4:8] == b"TFL3":
+def _serialize(model: Any) -> bytes:
+    from google.protobuf.message import EncodeError  # type: ignore[import-untyped]
+
+    try:
+        return model.SerializeToString()
+    except (EncodeError, ValueError) as error:
+        raise InputError(f"the ModelProto cannot be encoded ({error}). Above 2 GB, save it and pass the path") from None
+
+
+def _read_source(source: Source, options: Options) -> Program:
+    with source.content() as content:
+        is_tflite = content[4:8] == b"TFL3"
+        whole = content[:] if is_tflite else b""
+    if is_tflite:
         from dualnet.frontends import tflite
 
-        return tflite.read(content, options)
+        return tflite.read(whole, options)
     from dualnet.frontends import onnx
 
-    return onnx.read(content, path, options)
+    return onnx.read(source, options)

@@ -1,0 +1,98 @@
+"""Operations that several formats have, in terms of core ops."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from dualnet.builder import Builder, normalize_axis
+from dualnet.constant import Constant
+from dualnet.errors import ModelError
+from dualnet.expr import I64, call
+from dualnet.graph import Value
+from dualnet.ops.ordering import Cumulative
+from dualnet.ops.pooling import Pool
+from dualnet.ops.scatter import Scatter
+from dualnet.ops.window import Window
+
+
+def iota(b: Builder, count: int) -> Value:
+    """The int64 numbers from 0 to `count - 1`."""
+    b.limits.check_tensor((count,), I64)
+    return b.constant(Constant.derived(("iota", count), [], (count,), I64, lambda: np.arange(count, dtype=I64)))
+
+
+def checked_offsets(b: Builder, indices: Value, size: int, stride: int) -> Value:
+    """`indices * stride`, looked up in a table so that negative indices wrap and those out of range are an error."""
+    return b.gather(b.map("mul", iota(b, size), stride), indices, 0)
+
+
+def _rows(b: Builder, data: Value, indices: Value, batch_axes: int) -> tuple[Value, Value]:
+    """The data with its batch axes and indexed axes merged into one, and the row that each index tuple names."""
+    depth = indices.shape[-1] if indices.rank else -1
+    end, batch = batch_axes + depth, data.shape[:batch_axes]
+    if not 0 <= batch_axes < indices.rank or end > data.rank or indices.shape[:batch_axes] != batch:
+        raise ModelError(f"the indices {indices} do not suit {data} with {batch_axes} batch axes")
+    first_rows = b.map("mul", iota(b, math.prod(batch)), math.prod(data.shape[batch_axes:end]))
+    rows = b.broadcast(b.reshape(first_rows, batch + (1,) * (indices.rank - 1 - batch_axes)), indices.shape[:-1])
+    for position, axis in enumerate(range(batch_axes, end)):
+        column = b.squeeze(b.narrow(indices, -1, position, 1), -1)
+        offsets = checked_offsets(b, column, data.shape[axis], math.prod(data.shape[axis + 1 : end]))
+        rows = b.map("add", offsets, rows) if axis else offsets
+    return b.reshape(data, (math.prod(data.shape[:end]), *data.shape[end:])), rows
+
+
+def gather_nd(b: Builder, data: Value, indices: Value, batch_axes: int = 0) -> Value:
+    """The last axis of `indices` holds tuples that index the axes of `data` after the batch axes."""
+    return b.gather(*_rows(b, data, indices, batch_axes), 0)
+
+
+def scatter_nd(b: Builder, data: Value, indices: Value, updates: Value, mode: str) -> Value:
+    """The inverse of `gather_nd`, in one of `SCATTER_MODES`."""
+    table, rows = _rows(b, data, indices, 0)
+    if updates.shape != rows.shape + table.shape[1:]:
+        raise ModelError(f"the updates {updates} do not suit the indices {indices} into {data}")
+    flat = b.reshape(rows, (rows.size,)), b.reshape(updates, (rows.size, *table.shape[1:]))
+    return b.reshape(b.add(Scatter(mode), table, *flat), data.shape)
+
+
+def cumulative(b: Builder, x: Value, axis: int, mode: str, exclusive: bool = False, reverse: bool = False) -> Value:
+    """A running "sum" or "prod". With `exclusive`, each result leaves out its own element."""
+    axis = normalize_axis(axis, x.rank)
+    size = x.shape[axis]
+    x = b.narrow(x, axis, size - 1, size, -1) if reverse else x
+    if exclusive and size:
+        shift = [int(other == axis) for other in range(x.rank)]
+        x = b.pad(b.narrow(x, axis, 0, size - 1), shift, [0] * x.rank, int(mode == "prod"))
+    totals = b.add(Cumulative(axis, mode), x)
+    return b.narrow(totals, axis, size - 1, size, -1) if reverse else totals
+
+
+def pad_from_image(b: Builder, x: Value, before: Sequence[int], after: Sequence[int], mode: Any) -> Value:
+    """Margins as `numpy.pad` makes them in the modes "reflect", "symmetric", "edge" and "wrap"."""
+    if not len(before) == len(after) == x.rank or min((*before, *after), default=0) < 0:
+        raise ModelError(f"{x} needs {x.rank} pads of 0 or more a side, but got {before} and {after}")
+    for axis, (size, low, high) in enumerate(zip(x.shape, before, after, strict=True)):
+        if low or high:
+            if not size:
+                raise ModelError(f"cannot pad the empty axis {axis} in mode {mode!r}")
+            b.limits.check_tensor((low + size + high,), I64)
+            sources = np.pad(np.arange(size, dtype=I64), (low, high), mode)
+            margins = [b.gather(x, b.constant(part), axis) for part in (sources[:low], sources[low + size :])]
+            x = b.concat([margins[0], x, margins[1]], axis)
+    return x
+
+
+def lrn(b: Builder, x: Value, axis: int, before: int, after: int, bias: float, alpha: float, beta: float) -> Value:
+    """`x / (bias + alpha * s) ** beta`, where `s` sums the squares from `before` places back to `after` ahead."""
+    axis = normalize_axis(axis, x.rank)
+    head, size, tail = x.shape[:axis], x.shape[axis], math.prod(x.shape[axis + 1 :])
+    before, after = min(before, size), min(after, size)
+    count = before + 1 + after
+    squares = b.reshape(b.map("mul", b.widen(x), x), (1, math.prod(head), size, tail))
+    window = Window((count, 1), (1, 1), (1, 1), (before, 0), (after, 0))
+    mean = b.reshape(b.add(Pool("average", window, (size, tail)), squares), x.shape)
+    return b.cast(b.map(lambda v, m: v * call("pow", m * (alpha * count) + bias, -beta), x, mean), x.dtype)

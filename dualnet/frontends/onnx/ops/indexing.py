@@ -1,0 +1,136 @@
+"""Gathers and scatters, and the ops whose results' shapes depend on data."""
+
+from __future__ import annotations
+
+import math
+from typing import Literal
+
+import numpy as np
+
+from dualnet.builder import Builder, normalize_axis
+from dualnet.expr import I64, call, where
+from dualnet.frontends import lowerings
+from dualnet.frontends.lowerings import checked_offsets, iota
+from dualnet.frontends.onnx.ops.common import along, move_axis, read_number, require, require_rank
+from dualnet.frontends.onnx.registry import op
+from dualnet.graph import Value
+from dualnet.ops.scatter import Scatter
+from dualnet.program import Host
+
+Reduction = Literal["none", "add", "mul", "min", "max", "mean"]
+
+
+@op("Gather")
+def gather(b: Builder, data: Value, indices: Value, *, axis: int = 0) -> Value:
+    return b.gather(data, indices, axis)
+
+
+def _element_offsets(b: Builder, data: Value, indices: Value, axis: int) -> Value:
+    """Where each element that `indices` picks along an axis lies in the flat data."""
+    axis = normalize_axis(axis, data.rank)
+    others = [other for other in range(data.rank) if other != axis]
+    fits = indices.rank == data.rank and all(indices.shape[other] <= data.shape[other] for other in others)
+    require(fits, f"the indices {indices} do not suit {data} along axis {axis}")
+    offsets = checked_offsets(b, indices, data.shape[axis], math.prod(data.shape[axis + 1 :]))
+    for other in others:
+        if indices.shape[other] > 1:
+            steps = b.map("mul", iota(b, indices.shape[other]), math.prod(data.shape[other + 1 :]))
+            offsets = b.map("add", offsets, along(b, steps, indices, other))
+    return offsets
+
+
+@op("GatherElements")
+def gather_elements(b: Builder, data: Value, indices: Value, *, axis: int = 0) -> Value:
+    return b.gather(b.reshape(data, (data.size,)), _element_offsets(b, data, indices, axis), 0)
+
+
+@op("GatherND")
+def gather_nd(b: Builder, data: Value, indices: Value, *, batch_dims: int = 0) -> Value:
+    return lowerings.gather_nd(b, data, indices, batch_dims)
+
+
+@op("Scatter")
+@op("ScatterElements")
+def scatter_elements(
+    b: Builder, data: Value, indices: Value, updates: Value, *, axis: int = 0, reduction: Reduction = "none"
+) -> Value:
+    require(indices.shape == updates.shape, f"the updates {updates} must have the shape of the indices {indices}")
+    flat = [b.reshape(x, (x.size,)) for x in (data, _element_offsets(b, data, indices, axis), updates)]
+    return b.reshape(b.add(Scatter(reduction), *flat), data.shape)
+
+
+@op("ScatterND")
+def scatter_nd(b: Builder, data: Value, indices: Value, updates: Value, *, reduction: Reduction = "none") -> Value:
+    return lowerings.scatter_nd(b, data, indices, updates, reduction)
+
+
+@op("TensorScatter")
+def update_cache(
+    b: Builder,
+    cache: Value,
+    update: Value,
+    starts: Value | None = None,
+    *,
+    axis: int = -2,
+    mode: Literal["linear", "circular"] = "linear",
+) -> Value:
+    axis = normalize_axis(axis, cache.rank)
+    require(axis > 0 and update.rank == cache.rank, f"cannot write {update} into {cache} along axis {axis}")
+    batch, capacity, count = cache.shape[0], cache.shape[axis], update.shape[axis]
+    first = b.constant(0, I64) if starts is None else b.reshape(b.cast(starts, I64), (batch, 1))
+    places = b.broadcast(b.map("add", first, iota(b, count)), (batch, count))
+    places = b.map(lambda p: where(p < 0, capacity, call("mod", p, capacity) if mode == "circular" else p), places)
+    rows = b.broadcast(b.unsqueeze(iota(b, batch), 1), places.shape)
+    indices = b.concat([b.unsqueeze(rows, 2), b.unsqueeze(places, 2)], 2)
+    written = lowerings.scatter_nd(b, move_axis(b, cache, axis, 1), indices, move_axis(b, update, axis, 1), "none")
+    return move_axis(b, written, 1, axis)
+
+
+@op("OneHot")
+def one_hot(b: Builder, indices: Value, depth: Value, values: Value, *, axis: int = -1) -> Value:
+    classes = int(read_number(b, depth))
+    require(classes > 0 and values.size == 2, f"it needs a positive depth and two values, not {classes} and {values}")
+    labels = b.unsqueeze(b.map(lambda i: where(i < 0, i + classes, i), b.cast(indices, I64)), axis)
+    positions = b.reshape(iota(b, classes), (classes,) + (1,) * (labels.rank - 1 - axis % labels.rank))
+    off, on = (b.narrow(b.reshape(values, (2,)), 0, index, 1) for index in (0, 1))
+    return b.map("where", b.map("eq", labels, positions), on, off)
+
+
+def checked_lengths(b: Builder, lengths: Value, batch: int, steps: int) -> Value:
+    """The lengths of a batch's sequences as int64. One outside 0 to `steps` is an error."""
+    require(lengths.shape == (batch,), f"it needs {batch} sequence lengths, but has {lengths}")
+    return checked_offsets(b, b.map(lambda n: where(n < 0, steps + 1, n), lengths), steps + 1, 1)
+
+
+@op("ReverseSequence")
+def reverse_sequence(
+    b: Builder, x: Value, lengths: Value, *, batch_axis: Literal[0, 1] = 1, time_axis: Literal[0, 1] = 0
+) -> Value:
+    require_rank(x, 2)
+    require(batch_axis != time_axis, "the batch axis and the time axis must differ")
+    batch, steps = x.shape[batch_axis], x.shape[time_axis]
+    ends = b.unsqueeze(checked_lengths(b, lengths, batch, steps), 1)
+    sources = b.map(lambda t, end: where(t < end, end - 1 - t, t), iota(b, steps), ends)
+    reversed_rows = lowerings.gather_nd(b, move_axis(b, x, batch_axis, 0), b.unsqueeze(sources, 2), 1)
+    return move_axis(b, reversed_rows, 0, batch_axis)
+
+
+@op("NonZero", action=Host)
+def non_zero(x: np.ndarray) -> tuple[np.ndarray]:
+    return (np.array(np.nonzero(np.atleast_1d(x)), I64),)
+
+
+@op("Compress", action=Host)
+def compress(x: np.ndarray, condition: np.ndarray, *, axis: int | None = None) -> tuple[np.ndarray]:
+    require(condition.ndim == 1, f"its condition needs one axis, but has {condition.ndim}")
+    x, axis = (x.ravel(), 0) if axis is None else (x, normalize_axis(axis, x.ndim))
+    return (np.compress(condition[: x.shape[axis]], x, axis),)
+
+
+@op("Unique", action=Host)
+def unique(x: np.ndarray, *, axis: int | None = None, sorted: bool = True) -> tuple[np.ndarray, ...]:
+    x, axis = (x.ravel(), 0) if axis is None else (x, normalize_axis(axis, x.ndim))
+    _, firsts, inverse, counts = np.unique(x, True, True, True, axis if x.ndim > 1 else None)
+    order = np.arange(len(firsts)) if sorted else np.argsort(firsts)
+    numbers = (firsts[order], np.argsort(order)[inverse.ravel()], counts[order])
+    return x.take(firsts[order], axis), *(array.astype(I64) for array in numbers)

@@ -1,0 +1,252 @@
+"""Ops that make, measure and rearrange tensors."""
+
+from __future__ import annotations
+
+import math
+from itertools import accumulate
+from typing import Any, Literal
+
+import numpy as np
+
+from dualnet.builder import Builder, normalize_axis
+from dualnet.constant import Constant
+from dualnet.errors import ModelError
+from dualnet.expr import F32, F64, I64, where
+from dualnet.frontends.lowerings import iota, pad_from_image
+from dualnet.frontends.onnx.ops.common import (
+    distinct_axes,
+    read_ints,
+    read_number,
+    read_optional,
+    require,
+    require_rank,
+    scalar,
+)
+from dualnet.frontends.onnx.registry import Ints, op
+from dualnet.graph import Value
+from dualnet.ops.elementwise import broadcast_shapes
+
+
+@op("Identity")
+def identity(b: Builder, x: Any) -> Any:
+    return x
+
+
+@op("Shape", reads_narrow=True)
+def shape_of(b: Builder, x: Value, *, start: int = 0, end: int | None = None) -> Value:
+    return b.constant(np.array(x.shape[start:end], I64))
+
+
+@op("Size", reads_narrow=True)
+def size_of(b: Builder, x: Value) -> Value:
+    return b.constant(np.array(x.size, I64))
+
+
+@op("ConstantOfShape")
+def constant_of_shape(b: Builder, shape: Value, *, value: Constant | None = None) -> Value:
+    return b.broadcast(b.constant(0, F32) if value is None else scalar(b, b.constant(value)), read_ints(b, shape))
+
+
+@op("Range")
+def arange(b: Builder, start: Value, limit: Value, delta: Value, *, stash_type: Literal[1, 11] = 1) -> Value:
+    first, bound, step = (read_number(b, value) for value in (start, limit, delta))
+    require(step and math.isfinite(first + bound + step), f"cannot count from {first} to {bound} in steps of {step}")
+    is_float = start.dtype.kind == "f"
+    counts = iota(b, max(0, math.ceil((bound - first) / step) if is_float else -int((first - bound) // step)))
+    return b.cast(b.map(lambda i: i.cast(F64 if is_float else I64) * step + first, counts), start.dtype)
+
+
+def _diagonal_numbers(b: Builder, x: Value) -> Value:
+    """Each cell's column less its row."""
+    return b.map("sub", iota(b, x.shape[-1]), b.unsqueeze(iota(b, x.shape[-2]), 1))
+
+
+@op("EyeLike")
+def eye_like(b: Builder, x: Value, *, dtype: np.dtype | None = None, k: int = 0) -> Value:
+    require_rank(x, 2, 2)
+    return b.cast(b.map("eq", _diagonal_numbers(b, x), k), x.dtype if dtype is None else dtype)
+
+
+@op("Trilu")
+def triangle(b: Builder, x: Value, k: Value | None = None, *, upper: bool = True) -> Value:
+    require_rank(x, 2)
+    diagonals, edge = _diagonal_numbers(b, x), 0 if k is None else b.cast(scalar(b, k), I64)
+    kept = b.map("le", edge, diagonals) if upper else b.map("le", diagonals, edge)
+    return b.map("where", kept, x, 0)
+
+
+@op("Reshape", since=5)
+def reshape(b: Builder, x: Value, shape: Value, *, allowzero: bool = False) -> Value:
+    sizes = read_ints(b, shape)
+    if 0 in sizes and not allowzero:
+        require(0 not in sizes[x.rank :], f"the shape {list(sizes)} copies a size that {x} does not have")
+        sizes = tuple(size or x.shape[axis] for axis, size in enumerate(sizes))
+    return b.reshape(x, sizes)
+
+
+@op("Flatten")
+def flatten(b: Builder, x: Value, *, axis: int = 1) -> Value:
+    axis = axis if axis == x.rank else normalize_axis(axis, x.rank)
+    return b.reshape(x, (math.prod(x.shape[:axis]), math.prod(x.shape[axis:])))
+
+
+@op("Squeeze")
+def squeeze(b: Builder, x: Value, *, axes: Ints | None = None) -> Value:
+    gone = {normalize_axis(axis, x.rank) for axis in axes} if axes else {i for i, n in enumerate(x.shape) if n == 1}
+    if any(x.shape[axis] != 1 for axis in gone):
+        raise ModelError(f"cannot squeeze the axes {sorted(gone)} of {x}: their sizes must be 1")
+    return b.reshape(x, [size for axis, size in enumerate(x.shape) if axis not in gone])
+
+
+@op("Squeeze", since=13)
+def squeeze_by_input(b: Builder, x: Value, axes: Value | None = None) -> Value:
+    return squeeze(b, x, axes=read_optional(b, axes))
+
+
+@op("Unsqueeze")
+def unsqueeze(b: Builder, x: Value, *, axes: Ints) -> Value:
+    shape = list(x.shape)
+    b.limits.check("rank", x.rank + len(axes), "the rank of a tensor")
+    for axis in sorted(distinct_axes(axes, x.rank + len(axes))):
+        shape.insert(axis, 1)
+    return b.reshape(x, shape)
+
+
+@op("Unsqueeze", since=13)
+def unsqueeze_by_input(b: Builder, x: Value, axes: Value) -> Value:
+    return unsqueeze(b, x, axes=read_ints(b, axes))
+
+
+@op("Transpose")
+def transpose(b: Builder, x: Value, *, perm: Ints | None = None) -> Value:
+    return b.transpose(x, range(x.rank)[::-1] if perm is None else perm)
+
+
+@op("Concat")
+def concat(b: Builder, first: Value, *others: Value, axis: int) -> Value:
+    return b.concat([first, *others], axis)
+
+
+def cut(b: Builder, x: Value, axis: int, sizes: Ints) -> list[Value]:
+    length = x.shape[normalize_axis(axis, x.rank)]
+    require(sum(sizes) == length and min(sizes, default=0) >= 0, f"cannot split {length} elements into {list(sizes)}")
+    return [b.narrow(x, axis, start, size) for start, size in zip(accumulate(sizes, initial=0), sizes, strict=False)]
+
+
+@op("Split", since=2)
+def split_by_attribute(b: Builder, x: Value, *, axis: int = 0, split: Ints = (), outputs: int) -> tuple[Value, ...]:
+    require(len(split) in (0, outputs), f"it has {outputs} outputs, but {len(split)} sizes")
+    return tuple(cut(b, x, axis, split or (x.shape[normalize_axis(axis, x.rank)] // outputs,) * outputs))
+
+
+@op("Split", since=13)
+def split(
+    b: Builder, x: Value, sizes: Value | None = None, *, axis: int = 0, num_outputs: int | None = None, outputs: int
+) -> tuple[Value, ...]:
+    parts = read_optional(b, sizes) or ()
+    if num_outputs is not None:
+        require(num_outputs == outputs and not parts, f"num_outputs must be {outputs}, and come without sizes")
+        length = x.shape[normalize_axis(axis, x.rank)]
+        most = -(-length // outputs)
+        parts = tuple(max(0, min(most, length - index * most)) for index in range(outputs))
+    return split_by_attribute(b, x, axis=axis, split=parts, outputs=outputs)
+
+
+def _slice(b: Builder, x: Value, starts: Ints, ends: Ints, axes: Ints | None, steps: Ints | None) -> Value:
+    chosen, steps = distinct_axes(axes or range(len(starts)), x.rank), steps or (1,) * len(starts)
+    require(len(starts) == len(ends) == len(chosen) == len(steps), "starts, ends, axes and steps differ in length")
+    require(all(steps), "a step cannot be 0")
+    picks = [range(size) for size in x.shape]
+    for axis, start, end, step in zip(chosen, starts, ends, steps, strict=True):
+        picks[axis] = picks[axis][max(start, -x.shape[axis]) : end : step]  # even backward, it starts at 0 or later
+    firsts, strides = [r.start if r else 0 for r in picks], [r.step if len(r) > 1 else 1 for r in picks]
+    return b.crop(x, firsts, map(len, picks), strides)
+
+
+@op("Slice")
+def slice_by_attributes(b: Builder, x: Value, *, starts: Ints, ends: Ints, axes: Ints | None = None) -> Value:
+    return _slice(b, x, starts, ends, axes, None)
+
+
+@op("Slice", since=10)
+def slice_by_inputs(
+    b: Builder, x: Value, starts: Value, ends: Value, axes: Value | None = None, steps: Value | None = None
+) -> Value:
+    return _slice(b, x, read_ints(b, starts), read_ints(b, ends), read_optional(b, axes), read_optional(b, steps))
+
+
+@op("Expand")
+def expand(b: Builder, x: Value, shape: Value) -> Value:
+    return b.broadcast(x, broadcast_shapes([x.shape, read_ints(b, shape)]))
+
+
+@op("Tile", since=6)
+def tile(b: Builder, x: Value, repeats: Value) -> Value:
+    counts = read_ints(b, repeats)
+    require(len(counts) == x.rank and min(counts, default=0) >= 0, f"cannot repeat {x} by {list(counts)}")
+    for axis, count in reversed(list(enumerate(counts))):
+        head, size, tail = x.shape[:axis], x.shape[axis], x.shape[axis + 1 :]
+        if count != 1:
+            x = b.reshape(b.broadcast(b.unsqueeze(x, axis), (*head, count, size, *tail)), (*head, count * size, *tail))
+    return x
+
+
+PadMode = Literal["constant", "reflect", "edge", "wrap"]
+
+
+def _pad(b: Builder, x: Value, pads: Ints, axes: Ints | None, mode: str, fill: Value | float) -> Value:
+    chosen = distinct_axes(range(x.rank) if axes is None else axes, x.rank)
+    require(len(pads) == 2 * len(chosen), f"it needs {2 * len(chosen)} pads, but has {len(pads)}")
+    before, after = [0] * x.rank, [0] * x.rank
+    for index, axis in enumerate(chosen):
+        before[axis], after[axis] = pads[index], pads[index + len(chosen)]
+    if min(pads, default=0) < 0:
+        kept = [size + min(low, 0) + min(high, 0) for size, low, high in zip(x.shape, before, after, strict=True)]
+        x = b.crop(x, [max(-low, 0) for low in before], kept)
+        before, after = [max(low, 0) for low in before], [max(high, 0) for high in after]
+    if mode != "constant":
+        return pad_from_image(b, x, before, after, mode)
+    if not isinstance(fill, Value) or fill.constant:
+        return b.pad(x, before, after, read_number(b, fill) if isinstance(fill, Value) else fill)
+    inside = b.pad(b.broadcast(b.constant(True), x.shape), before, after, False)
+    return b.map(where, inside, b.pad(x, before, after), scalar(b, fill))
+
+
+@op("Pad", since=2)
+def pad_by_attributes(b: Builder, x: Value, *, pads: Ints, mode: PadMode = "constant", value: float = 0.0) -> Value:
+    return _pad(b, x, pads, None, mode, value)
+
+
+@op("Pad", since=11)
+def pad(
+    b: Builder,
+    x: Value,
+    pads: Value,
+    fill: Value | None = None,
+    axes: Value | None = None,
+    *,
+    mode: PadMode = "constant",
+) -> Value:
+    value = b.cast(fill, x.dtype) if fill and fill.size else 0
+    return _pad(b, x, read_ints(b, pads), read_optional(b, axes), mode, value)
+
+
+@op("DepthToSpace")
+def depth_to_space(b: Builder, x: Value, *, blocksize: int, mode: Literal["DCR", "CRD"] = "DCR") -> Value:
+    require_rank(x, 4, 4)
+    (batch, channels, height, width), side = x.shape, blocksize
+    require(side > 0 and channels % side**2 == 0, f"{channels} channels do not make blocks of {side}x{side}")
+    depth = channels // side**2
+    cells, order = ((side, side, depth), (3, 4, 1, 5, 2)) if mode == "DCR" else ((depth, side, side), (1, 4, 2, 5, 3))
+    blocks = b.transpose(b.reshape(x, (batch, *cells, height, width)), (0, *order))
+    return b.reshape(blocks, (batch, depth, height * side, width * side))
+
+
+@op("SpaceToDepth")
+def space_to_depth(b: Builder, x: Value, *, blocksize: int, mode: Literal["DCR", "CRD"] = "DCR") -> Value:
+    require_rank(x, 4, 4)
+    (batch, channels, height, width), side = x.shape, blocksize
+    require(side > 0 and height % side == width % side == 0, f"{x} does not divide into blocks of {side}x{side}")
+    blocks = b.reshape(x, (batch, channels, height // side, side, width // side, side))
+    moved = b.transpose(blocks, (0, 3, 5, 1, 2, 4) if mode == "DCR" else (0, 1, 3, 5, 2, 4))
+    return b.reshape(moved, (batch, channels * side**2, height // side, width // side))

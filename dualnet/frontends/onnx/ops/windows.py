@@ -1,0 +1,274 @@
+"""Convolution and pooling."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import replace
+from typing import Literal
+
+import numpy as np
+
+from dualnet.builder import Builder
+from dualnet.expr import I64, call
+from dualnet.frontends.lowerings import iota, scatter_nd
+from dualnet.frontends.onnx.ops.common import along, read_ints, require, require_rank
+from dualnet.frontends.onnx.registry import Ints, op
+from dualnet.graph import Shape, Value
+from dualnet.ops.convolution import Conv, ConvTranspose
+from dualnet.ops.pooling import Pool
+from dualnet.ops.reduction import ArgReduce
+from dualnet.ops.window import Window
+
+AutoPad = Literal["NOTSET", "SAME_UPPER", "SAME_LOWER", "VALID", ""]
+
+
+def make_window(shape: Shape, size: Ints, strides: Ints, dilations: Ints, pads: Ints, auto_pad: str = "") -> Window:
+    """Empty attributes take their defaults."""
+    rank = len(size)
+    pads = pads or (0,) * 2 * rank
+    window = Window(size, strides or (1,) * rank, dilations or (1,) * rank, pads[:rank], pads[rank:])
+    window.validate(shape)
+    if auto_pad in ("", "NOTSET"):
+        return window
+    axes = zip(shape[2:], window.stride, window.span, strict=True)
+    totals = [0 if auto_pad == "VALID" else (-(-n // step) - 1) * step + span - n for n, step, span in axes]
+    padded = _share_padding(window, totals, auto_pad)
+    require(padded == window or not any(pads), f"its pads {list(pads)} contradict auto_pad={auto_pad}")
+    return padded
+
+
+def _share_padding(window: Window, totals: list[int], auto_pad: str) -> Window:
+    smaller, larger = (tuple((max(total, 0) + odd) // 2 for total in totals) for odd in (0, 1))
+    before, after = (smaller, larger) if auto_pad == "SAME_UPPER" else (larger, smaller)
+    return replace(window, before=before, after=after)
+
+
+def kernel_size(weights: Value, kernel_shape: Ints) -> Ints:
+    require_rank(weights, 3)
+    require(kernel_shape in ((), weights.shape[2:]), f"kernel_shape is {kernel_shape}, but the weights are {weights}")
+    return weights.shape[2:]
+
+
+def with_bias(b: Builder, y: Value, bias: Value | None) -> Value:
+    return y if bias is None else b.map("add", y, along(b, bias, y))
+
+
+@op("Conv")
+def conv(
+    b: Builder,
+    x: Value,
+    weights: Value,
+    bias: Value | None = None,
+    *,
+    auto_pad: AutoPad = "NOTSET",
+    dilations: Ints = (),
+    group: int = 1,
+    kernel_shape: Ints = (),
+    pads: Ints = (),
+    strides: Ints = (),
+) -> Value:
+    window = make_window(x.shape, kernel_size(weights, kernel_shape), strides, dilations, pads, auto_pad)
+    return with_bias(b, b.add(Conv(window, group), x, weights), bias)
+
+
+@op("ConvTranspose")
+def conv_transpose(
+    b: Builder,
+    x: Value,
+    weights: Value,
+    bias: Value | None = None,
+    *,
+    auto_pad: AutoPad = "NOTSET",
+    dilations: Ints = (),
+    group: int = 1,
+    kernel_shape: Ints = (),
+    output_padding: Ints = (),
+    output_shape: Ints = (),
+    pads: Ints = (),
+    strides: Ints = (),
+) -> Value:
+    given = window = make_window(x.shape, kernel_size(weights, kernel_shape), strides, dilations, pads)
+    image, extra = x.shape[2:], output_padding or (0,) * window.rank
+    require(len(extra) == window.rank and min(extra) >= 0, f"output_padding needs {window.rank} numbers of 0 or more")
+    full = [
+        (n - 1) * s + span + more for n, s, span, more in zip(image, window.stride, window.span, extra, strict=True)
+    ]
+    if output_shape:  # the standard has it overrule the pads
+        size = output_shape[2:] if len(output_shape) == x.rank else output_shape
+        require(len(size) == window.rank, f"output_shape needs {window.rank} numbers")
+    elif auto_pad.startswith("SAME"):
+        size = tuple(min(n * step, most) for n, step, most in zip(image, window.stride, full, strict=True))
+    else:
+        size = tuple(n - low - high for n, low, high in zip(full, window.before, window.after, strict=True))
+    if output_shape or auto_pad.startswith("SAME"):
+        window = _share_padding(window, [have - want for have, want in zip(full, size, strict=True)], auto_pad)
+    agreed = output_shape or not any(pads) or (window == given and auto_pad != "VALID")
+    require(agreed, f"its pads {list(pads)} contradict auto_pad={auto_pad}")
+
+    channels, features, *taps = weights.shape
+    require(group > 0 and channels % group == 0, f"{channels} input channels do not divide into {group} groups")
+    grouped = b.reshape(weights, (group, channels // group, features, math.prod(taps)))
+    weights = b.reshape(b.transpose(grouped, (0, 2, 1, 3)), (group * features, channels // group, *taps))
+    return with_bias(b, b.add(ConvTranspose(window, size, group), x, weights), bias)
+
+
+def _pool(mode: str, x: Value, window: Window, ceil_mode: bool) -> Pool:
+    size = []
+    for n, span, step, before, after in zip(
+        x.shape[2:], window.span, window.stride, window.before, window.after, strict=True
+    ):
+        room = n + before + after - span
+        count = (-(-room // step) if ceil_mode else room // step) + 1
+        size.append(count - (ceil_mode and (count - 1) * step >= n + before))  # no window starts beyond the image
+    require(min(size) > 0 or not x.size, f"the window {list(window.span)} is larger than the padded input {x}")
+    return Pool(mode, window, tuple(max(count, 0) for count in size))
+
+
+@op("AveragePool")
+def average_pool(
+    b: Builder,
+    x: Value,
+    *,
+    kernel_shape: Ints,
+    auto_pad: AutoPad = "NOTSET",
+    ceil_mode: bool = False,
+    count_include_pad: bool = False,
+    dilations: Ints = (),
+    pads: Ints = (),
+    strides: Ints = (),
+) -> Value:
+    window = make_window(x.shape, kernel_shape, strides, dilations, pads, auto_pad)
+    return b.add(_pool("average" if count_include_pad else "average_no_padding", x, window, ceil_mode), x)
+
+
+@op("LpPool", since=2)
+def lp_pool(
+    b: Builder,
+    x: Value,
+    *,
+    kernel_shape: Ints,
+    auto_pad: AutoPad = "NOTSET",
+    ceil_mode: bool = False,
+    dilations: Ints = (),
+    p: int = 2,
+    pads: Ints = (),
+    strides: Ints = (),
+) -> Value:
+    window = make_window(x.shape, kernel_shape, strides, dilations, pads, auto_pad)
+    # With room for the overhang, every window's average has the same divisor.
+    roomy = replace(window, after=tuple(after + step for after, step in zip(window.after, window.stride, strict=True)))
+    mean = b.add(replace(_pool("average", x, window, ceil_mode), window=roomy), _powers(b, x, p))
+    return b.cast(b.map(lambda v: call("pow", v * math.prod(kernel_shape), 1 / p), mean), x.dtype)
+
+
+def _powers(b: Builder, x: Value, p: int) -> Value:
+    require(p > 0, f"p must be positive, not {p}")
+    return b.map(lambda v: call("pow", call("abs", v), p), b.widen(x))
+
+
+@op("MaxPool")
+def max_pool(
+    b: Builder,
+    x: Value,
+    *,
+    kernel_shape: Ints,
+    auto_pad: AutoPad = "NOTSET",
+    ceil_mode: bool = False,
+    dilations: Ints = (),
+    pads: Ints = (),
+    storage_order: Literal[0, 1] = 0,
+    strides: Ints = (),
+    outputs: int,
+) -> tuple[Value, ...]:
+    pool = _pool("max", x, make_window(x.shape, kernel_shape, strides, dilations, pads, auto_pad), ceil_mode)
+    y = b.add(pool, x)
+    return (y,) if outputs < 2 else (y, b.reshape(_places_of_maxima(b, x, pool, bool(storage_order)), y.shape))
+
+
+def _places_of_maxima(b: Builder, x: Value, pool: Pool, column_major: bool) -> Value:
+    window, image, planes = pool.window, x.shape[2:], math.prod(x.shape[:2])
+    positions, taps = math.prod(pool.size), math.prod(window.size)
+    b.limits.check_tensor((planes, positions, taps), I64)
+    coordinates = []
+    for axis, at in enumerate(window_cells(window, pool.size)):
+        inside = (at >= 0) & (at < image[axis])
+        first_inside = np.take_along_axis(at, inside.argmax(window.rank + axis, keepdims=True), window.rank + axis)
+        coordinates.append(np.where(inside, at, first_inside))  # a repeat never changes which cell wins
+    cells, reported = (
+        b.constant(np.ravel_multi_index(coordinates, image, "clip", order).ravel(), I64)  # type: ignore[arg-type]
+        for order in ("C", "F" if column_major else "C")
+    )
+    seen = b.reshape(b.gather(b.reshape(x, (planes, math.prod(image))), cells, 1), (planes, positions, taps))
+    best = b.map(lambda tap, at: at * taps + tap, b.squeeze(b.add(ArgReduce(2, "max"), seen), 2), iota(b, positions))
+    plane = b.unsqueeze(iota(b, planes), 1)
+    return b.map(lambda cell, index: index * math.prod(image) + cell, b.gather(reported, best, 0), plane)
+
+
+def window_cells(window: Window, counts: Shape) -> list[np.ndarray]:
+    """For each axis, the coordinate that each tap sees at each position. They broadcast to (*counts, *window.size)."""
+    grid = np.indices((*counts, *window.size), sparse=True)
+    return [
+        grid[axis] * window.stride[axis] + grid[window.rank + axis] * window.dilation[axis] - window.before[axis]
+        for axis in range(window.rank)
+    ]
+
+
+@op("MaxUnpool")
+def max_unpool(
+    b: Builder,
+    x: Value,
+    indices: Value,
+    output_shape: Value | None = None,
+    *,
+    kernel_shape: Ints,
+    pads: Ints = (),
+    strides: Ints = (),
+) -> Value:
+    window = make_window(x.shape, kernel_shape, strides, (), pads)
+    axes = zip(x.shape[2:], window.stride, window.size, window.before, window.after, strict=True)
+    shape = (*x.shape[:2], *((n - 1) * step + size - low - high for n, step, size, low, high in axes))
+    shape = shape if output_shape is None else read_ints(b, output_shape)
+    require(indices.shape == x.shape, f"the indices {indices} must have the shape of the input {x}")
+    zeros = b.broadcast(b.constant(0, x.dtype), (math.prod(shape),))
+    return b.reshape(scatter_nd(b, zeros, b.reshape(indices, (x.size, 1)), b.reshape(x, (x.size,)), "none"), shape)
+
+
+@op("Col2Im")
+def columns_to_image(
+    b: Builder,
+    x: Value,
+    image_shape: Value,
+    block_shape: Value,
+    *,
+    dilations: Ints = (),
+    pads: Ints = (),
+    strides: Ints = (),
+) -> Value:
+    """A transposed convolution in which each input channel is one tap."""
+    require_rank(x, 3, 3)
+    image, block = read_ints(b, image_shape), read_ints(b, block_shape)
+    window, taps = make_window((1, 1, *image), block, strides, dilations, pads), math.prod(block)
+    require(x.shape[1] % taps == 0, f"{x} does not hold blocks of {taps} cells")
+    batch, channels = x.shape[0], x.shape[1] // taps
+    one_hot = b.cast(b.map("eq", iota(b, taps), b.unsqueeze(iota(b, taps), 1)), x.dtype)
+    columns = b.reshape(x, (batch * channels, taps, *window.positions(image)))
+    planes = b.add(ConvTranspose(window, image), columns, b.reshape(one_hot, (1, taps, *block)))
+    return b.reshape(planes, (batch, channels, *image))
+
+
+@op("GlobalAveragePool")
+def global_average_pool(b: Builder, x: Value) -> Value:
+    require_rank(x, 2)
+    return b.reduce(x, "mean", range(2, x.rank))
+
+
+@op("GlobalMaxPool")
+def global_max_pool(b: Builder, x: Value) -> Value:
+    require_rank(x, 2)
+    return b.reduce(x, "max", range(2, x.rank))
+
+
+@op("GlobalLpPool", since=2)
+def global_lp_pool(b: Builder, x: Value, *, p: int = 2) -> Value:
+    require_rank(x, 2)
+    return b.cast(b.map("pow", b.reduce(_powers(b, x, p), "sum", range(2, x.rank)), 1 / p), x.dtype)
