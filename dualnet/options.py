@@ -32,6 +32,7 @@ class Options:
     precision: str = "f32"
     storage: str = "buffer"
     outputs: Sequence[str] | None = None
+    signature: str | None = None
     optimize: bool = True
     crosscheck: str = "off"
     strict: bool = False
@@ -58,6 +59,7 @@ class Options:
         for name, choices in _CHOICES.items():
             self._require(name, getattr(self, name) in choices, f"one of {', '.join(choices)}")
         self._require("backend", isinstance(self.backend, str), "a backend's name")
+        self._require("signature", isinstance(self.signature, str | None), "the key of a TFLite signature")
         threads_fit = isinstance(self.threads, Integral) and 1 <= int(self.threads) <= _MAX_THREADS
         self._require("threads", self.threads is None or threads_fit, f"a whole number from 1 to {_MAX_THREADS}")
         self._require("seed", isinstance(self.seed, Integral) and 0 <= self.seed < 1 << 32, "a 32-bit whole number")
