@@ -7,20 +7,23 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from dualnet.discovery import devices
-from dualnet.errors import DualnetError, DualnetWarning
+from dualnet.errors import CrosscheckError, DualnetError, DualnetWarning
 from dualnet.layout import Layout
 from dualnet.limits import Limits
 from dualnet.network import Network, load
 from dualnet.tensor import Tensor
+from dualnet.version import VERSION
 
 if TYPE_CHECKING:
-    from dualnet.check import crosscheck
+    from dualnet.check.report import Report
+    from dualnet.check.request import crosscheck
     from dualnet.custom import CustomOp
     from dualnet.session import InferenceSession, SessionOptions
     from dualnet.topology import Topology
 
-__version__ = "0.1.0"
+__version__ = VERSION
 __all__ = [
+    "CrosscheckError",
     "CustomOp",
     "DualnetError",
     "DualnetWarning",
@@ -28,6 +31,7 @@ __all__ = [
     "Layout",
     "Limits",
     "Network",
+    "Report",
     "SessionOptions",
     "Tensor",
     "Topology",
@@ -39,9 +43,10 @@ __all__ = [
 _IMPORTED_ON_USE = {  # a process that only runs a model file starts sooner without them
     "CustomOp": "custom",
     "InferenceSession": "session",
+    "Report": "check.report",
     "SessionOptions": "session",
     "Topology": "topology",
-    "crosscheck": "check",
+    "crosscheck": "check.request",
 }
 
 

@@ -43,7 +43,10 @@ class Kernel:
     """One way to compute one node. Making it must be cheap: compiling and packing wait until it is chosen."""
 
     name: str
-    """Spells out the variant, such as `conv_f32_6x16`. Tuning files and the `kernels` option use it."""
+    """Spells out the variant, such as `conv_f32_6x16`. Tuning files and the `kernels` option use it.
+
+    The cross-check allows a kernel with `winograd` in its name the larger rounding errors of that method.
+    """
     storage: str = "buffer"
     reads: Sequence[Arrangement | None] = ()
     """What it demands of each input. None, or no entry, takes a buffer with any strides."""
@@ -96,6 +99,11 @@ class Backend(ABC):
     @abstractmethod
     def devices(cls) -> list[Device]:
         """Everything found, usable or not. Never raises."""
+
+    @classmethod
+    def gpus(cls) -> list[Device]:
+        """The entries of `devices` that `auto` looks at: GPUs, usable or not, and those that say why none was found."""
+        return [device for device in cls.devices() if device.type in ("gpu", "none")]
 
     @abstractmethod
     def kernels(self, node: Node) -> Iterable[Kernel]:

@@ -14,7 +14,7 @@ from dualnet.plan import CompiledPlan, Stage
 from dualnet.program import Host, Statement
 from dualnet.runner import Driver
 from dualnet.tensor import Memory
-from dualnet.text import table
+from dualnet.text import printable, table
 
 _PROFILE_RUNS = 5
 
@@ -48,6 +48,8 @@ class Plan:
     arena_bytes: int
     peak: tuple[float, float] | None = None
     """In a profile, the device's measured FLOP and bytes a second, if its backend measures them."""
+    fallback: str | None = None
+    """Why backend "auto" runs on the CPU, if it does."""
 
     @property
     def seconds(self) -> float | None:
@@ -67,6 +69,7 @@ class Plan:
         rows = [[*row, ", ".join(step.nodes)] for row, step in zip(rows, self.steps, strict=True)]
         moves = [[str(i), s.backend, s.moved] for i, s in enumerate(self.steps) if s.moved]
         notes = [table(["#", "moved to", "because"], moves)] if moves else []
+        notes += [printable(f"on the CPU, because {self.fallback}")] if self.fallback else []
         return "\n".join([table([*header, "nodes"], rows), *notes, summary])
 
     def _timing(self, step: Step) -> list[str]:

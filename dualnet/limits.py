@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
+from numbers import Integral
 
 import numpy as np
 
-from dualnet.errors import LimitError, describe_shape
+from dualnet.errors import InputError, LimitError, describe_shape
 
 
 @dataclass(frozen=True)
@@ -22,6 +23,13 @@ class Limits:
     """Depth of subgraphs and functions within each other."""
     iterations: int = 1_000_000
     """Turns of one loop."""
+    nodes: int = 1_000_000
+    """Nodes of a model, once its functions are expanded."""
+
+    def __post_init__(self) -> None:
+        for name, bound in vars(self).items():
+            if not isinstance(bound, Integral) or bound < 1:
+                raise InputError(f"the limit {name} must be a positive whole number, not {bound!r}")
 
     def check(self, limit: str, amount: int, what: str) -> None:
         if amount > getattr(self, limit):

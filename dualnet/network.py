@@ -4,27 +4,32 @@ from __future__ import annotations
 
 import contextlib
 import itertools
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
+from pathlib import Path
 from types import MappingProxyType
-from typing import Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
 
 from dualnet.backend import Device
-from dualnet.discovery import backend_class
-from dualnet.errors import InputError
+from dualnet.engine import Engine, resolve_auto, warn_of_fallback
+from dualnet.errors import BackendError, CrosscheckError, DualnetError, InputError
 from dualnet.explain import Plan, Recorder
 from dualnet.feeds import accept, declared_types, to_array, to_tensor, zeros
-from dualnet.frontends import read_model
+from dualnet.frontends import open_model, read_model
+from dualnet.frontends.source import Source
 from dualnet.options import Options
-from dualnet.program import RANDOM_STATE, Port
-from dualnet.runner import DIRECT, Driver, Runner
-from dualnet.selection import Selector
+from dualnet.program import RANDOM_STATE, Host, Lower, Port, Program
+from dualnet.shortcut import signature
 from dualnet.tensor import Memory, Tensor
 from dualnet.tracing import NotFed
 
+if TYPE_CHECKING:
+    from dualnet.check.report import Report
+
 Feeds = Mapping[str, Any] | None
+T = TypeVar("T")
 
 
 class Network:
@@ -32,21 +37,33 @@ class Network:
 
     def __init__(self, topology: Any, **options: Any) -> None:
         self._options = Options.parse(options)
-        self._program = read_model(topology, self._options)
+        self._model = open_model(topology)
+        self._program = read_model(self._model, self._options)
         self._run_numbers = itertools.count()
-        self._runner: Runner | None = Runner(Selector(_resolve_auto(self._options)))
-        self._backend = self._runner.selector.backend
-        if (types := declared_types(self._program)) is not None:  # then a faulty model fails here, not in a run
-            with contextlib.suppress(NotFed):
-                self._runner.prepare(self._program, self._with_random_state(types, 0))
+        self._closed = False
+        chosen, self._fallback = resolve_auto(self._options)
+        try:
+            self._engine = Engine(chosen, self._model, self._program)
+        except BackendError as error:
+            self._engine = self._cpu_instead(chosen, error)
+        try:
+            self._use(self._prepare)
+        except BaseException:
+            self.close()
+            raise
 
     @property
     def backend(self) -> str:
-        return self._backend.name
+        return self._engine.backend.name
 
     @property
     def device(self) -> Device:
-        return self._backend.device
+        return self._engine.backend.device
+
+    @property
+    def fallback(self) -> str | None:
+        """Why backend "auto" runs on the CPU, if it does."""
+        return self._fallback
 
     @property
     def inputs(self) -> Mapping[str, Port]:
@@ -58,41 +75,36 @@ class Network:
 
     def run(self, feeds: Feeds = None) -> dict[str, np.ndarray]:
         """Each output as an array in logical order."""
-        results = zip(self._program.outputs.items(), self._run(feeds, DIRECT), strict=True)
-        return {name: to_array(port, result) for (name, port), result in results}
-
-    def upload(self, feeds: Feeds = None) -> dict[str, Tensor]:
-        """The feeds as tensors on the network's device, for `execute`."""
-
-        def upload(memory: Memory) -> Memory:
-            uploaded = self._open_runner().selector.backend.upload(memory)
-            return uploaded.copy() if isinstance(uploaded, np.ndarray) else uploaded
-
-        live = {name: data for name, data in accept(self._program, feeds).items() if data is not None}
-        return {
-            name: to_tensor(self._program.inputs[name], list(map(upload, x)) if isinstance(x, list) else upload(x))
-            for name, x in live.items()
-        }
+        return self._use(self._run, feeds, False)
 
     def execute(self, feeds: Feeds = None) -> dict[str, Tensor]:
         """Each output as a tensor on the device. Returns when the device is done."""
-        results = zip(self._program.outputs.items(), self._run(feeds, DIRECT), strict=True)
-        return {name: to_tensor(port, result) for (name, port), result in results}
+        return self._use(self._run, feeds, True)
+
+    def upload(self, feeds: Feeds = None) -> dict[str, Tensor]:
+        """The feeds as tensors on the network's device, for `execute`."""
+        return self._use(self._upload, feeds)
 
     def explain(self, feeds: Feeds = None) -> Plan:
         """The steps that these feeds would take. A network of fixed shapes needs no feeds."""
-        return self._record(feeds, timed=False)
+        return self._use(self._record, feeds, False)
 
     def profile(self, feeds: Feeds = None) -> Plan:
         """The same steps, each with its median time."""
-        return replace(self._record(feeds, timed=True), peak=self._backend.measure_peak())
+        return self._use(self._record, feeds, True)
+
+    def crosscheck(self, feeds: Feeds = None) -> Report:
+        """The check that `crosscheck="always"` makes, as a report. The other side stays built for the next call."""
+        return self._use(lambda engine: engine.guard.report(_live(engine, feeds, 0)))
 
     def close(self) -> None:
-        """Free the network's memory, threads and device buffers. What it returned stays valid."""
-        runner, self._runner = self._runner, None
-        if runner is not None:
-            runner.close()
-            self._program = replace(self._program, statements=(), constants={})
+        """Free the network's memory, threads and device buffers, as soon as the runs in progress have ended.
+
+        What it returned stays valid.
+        """
+        self._closed = True
+        self._engine.retire()
+        self._model, self._program = None, replace(self._program, statements=(), constants={})
 
     def __enter__(self) -> Network:
         return self
@@ -100,38 +112,105 @@ class Network:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """The model and the options travel. The other process builds its own plans, and chooses anew for "auto"."""
+        if (model := self._model) is None:
+            raise InputError("a closed network cannot be pickled")
+        if not isinstance(model, Source):
+            return _restore, (model, None, vars(self._options))
+        path = model.path and model.path.absolute()
+        return _restore, (model.read(0, model.size).tobytes(), path, vars(self._options))
+
     def __repr__(self) -> str:
         ports = (", ".join(map(str, side.values())) for side in (self.inputs, self.outputs))
         return "<Network ({}) -> ({}) on {}>".format(*ports, self.backend)
 
-    def _open_runner(self) -> Runner:
-        if (runner := self._runner) is None:
-            raise InputError("the network is closed")
-        return runner
+    def _use(self, action: Callable[..., T], *arguments: Any) -> T:
+        """Apply an action to the engine, and again to the CPU's if `auto` has to give up the GPU meanwhile."""
+        while True:
+            with self._engine as engine:
+                if self._closed:
+                    engine.retire()
+                    raise InputError("the network is closed")
+                try:
+                    if not engine.retired:
+                        return action(engine, *arguments)
+                except (BackendError, CrosscheckError) as error:
+                    with engine.runner.planning:  # of the threads that fail together, one moves and warns
+                        if self._closed:
+                            raise
+                        if not engine.retired:
+                            self._engine = self._cpu_instead(engine.options, error)
+                            engine.retire()
 
-    def _run(self, feeds: Feeds, driver: Driver) -> list[Any]:
-        live = self._with_random_state(accept(self._program, feeds), next(self._run_numbers) if driver is DIRECT else 0)
-        return self._open_runner().run(self._program, live, driver)
+    def _cpu_instead(self, failed: Options, error: DualnetError) -> Engine:
+        """Raises the error unless the choice of backend was ours, and the CPU would do better."""
+        if self._options.backend != "auto" or self._options.strict or failed.backend == "cpu":
+            raise error
+        options = self._options.on_cpu()
+        if isinstance(error, CrosscheckError):
+            if any(step.side != error.report.sides[0].name for step in error.report.faults):
+                raise error
+            options = replace(options, precision="f32")  # as it was when it passed
+        warn_of_fallback(str(error))
+        self._fallback = str(error)
+        return Engine(options, self._model, self._program)
 
-    def _record(self, feeds: Feeds, timed: bool) -> Plan:
-        if feeds is None and declared_types(self._program) is not None:
-            feeds = zeros(self._program)
-        recorder = Recorder(timed)
-        self._run(feeds, recorder)
-        return Plan(self.backend, self.device.name, tuple(recorder.steps.values()), recorder.arena_bytes)
+    def _prepare(self, engine: Engine) -> None:
+        """If the shapes are fixed, plan now, so that a faulty model fails in the load and not in a run."""
+        _check_kept_nodes(engine.program, engine.options)
+        if (types := declared_types(engine.program)) is not None:
+            with contextlib.suppress(NotFed):
+                engine.runner.prepare(engine.program, _with_random_state(engine, types, 0))
 
-    def _with_random_state(self, live: dict[str, Any], run: int) -> dict[str, Any]:
-        if self._program.random:
-            live[RANDOM_STATE] = np.array([self._options.seed, run % (1 << 32)], np.uint32)
-        return live
+    def _run(self, engine: Engine, feeds: Any, tensors: bool) -> dict[str, Any]:
+        if shortcut := engine.shortcuts.get(signature(feeds)):
+            return shortcut.run(feeds, tensors)
+        results = engine.run(feeds, _live(engine, feeds, next(self._run_numbers)))
+        convert = to_tensor if tensors else to_array
+        return {name: convert(port, x) for (name, port), x in zip(self._program.outputs.items(), results, strict=True)}
+
+    def _upload(self, engine: Engine, feeds: Feeds) -> dict[str, Tensor]:
+        def upload(memory: Memory) -> Memory:
+            uploaded = engine.backend.upload(memory)
+            return uploaded.copy() if isinstance(uploaded, np.ndarray) else uploaded
+
+        live = {name: data for name, data in accept(engine.program, feeds).items() if data is not None}
+        return {
+            name: to_tensor(self._program.inputs[name], list(map(upload, x)) if isinstance(x, list) else upload(x))
+            for name, x in live.items()
+        }
+
+    def _record(self, engine: Engine, feeds: Feeds, timed: bool) -> Plan:
+        if feeds is None and declared_types(engine.program) is not None:
+            feeds = zeros(engine.program)
+        recorder, backend = Recorder(timed), engine.backend
+        engine.runner.run(engine.program, _live(engine, feeds, 0), recorder)
+        steps, peak = tuple(recorder.steps.values()), backend.measure_peak() if timed else None
+        return Plan(backend.name, backend.device.name, steps, recorder.arena_bytes, peak, self._fallback)
 
 
-def _resolve_auto(options: Options) -> Options:
-    """`auto` takes a working GPU, and otherwise our CPU backend: never a CPU's OpenCL driver."""
-    if options.backend != "auto":
-        return options
-    gpus = [device for device in backend_class("opencl").devices() if device.type == "gpu" and not device.problem]
-    return replace(options, backend="opencl" if gpus else "cpu")
+def _live(engine: Engine, feeds: Feeds, run: int) -> dict[str, Any]:
+    return _with_random_state(engine, accept(engine.program, feeds), run)
+
+
+def _with_random_state(engine: Engine, live: dict[str, Any], run: int) -> dict[str, Any]:
+    if engine.program.random:
+        live[RANDOM_STATE] = engine.options.random_state(run)
+    return live
+
+
+def _check_kept_nodes(program: Program, options: Options) -> None:
+    """A misspelt name would silently keep nothing. Names inside subgraphs are not known before they run."""
+    if options.keep_f32 and all(isinstance(statement.action, Lower | Host) for statement in program.statements):
+        names = {statement.name for statement in program.statements}
+        for name in options.keep_f32:
+            if name not in names:
+                raise InputError(f"keep_f32 names {name!r}, but no node that the outputs need has that name")
+
+
+def _restore(model: Any, path: Path | None, options: dict[str, Any]) -> Network:
+    return Network(Source(model, path) if isinstance(model, bytes) else model, **options)
 
 
 def load(model: Any, **options: Any) -> Network:

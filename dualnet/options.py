@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, fields
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, fields, replace
 from numbers import Integral, Real
 from typing import Any
+
+import numpy as np
 
 from dualnet.errors import InputError
 from dualnet.limits import Limits
@@ -66,10 +68,27 @@ class Options:
         self._require("tuning_seconds", isinstance(self.tuning_seconds, Real) and self.tuning_seconds > 0, "positive")
         self._require("kernels", isinstance(self.kernels, Mapping), "a mapping from node names to kernel names")
         self._require("limits", isinstance(self.limits, Limits), "a dualnet.Limits")
+        for name in ("optimize", "strict", "debug"):
+            self._require(name, isinstance(getattr(self, name), bool | np.bool_), "True or False")
+        custom_ops = tuple(self.custom_ops) if isinstance(self.custom_ops, Iterable) else (self.custom_ops,)
+        self._require("custom_ops", all(hasattr(op, "bind") for op in custom_ops), "a list of dualnet.CustomOp")
+        self._require("custom_ops", len({op.name for op in custom_ops}) == len(custom_ops), "ops of different names")
+        object.__setattr__(self, "custom_ops", custom_ops)
+        object.__setattr__(self, "kernels", dict(self.kernels))
         object.__setattr__(self, "keep_f32", self._names("keep_f32"))
         if self.outputs is not None:
             object.__setattr__(self, "outputs", self._names("outputs"))
             self._require("outputs", bool(self.outputs), "at least one name")
+
+    def on(self, backend: str) -> Options:
+        return replace(self, backend=backend)
+
+    def on_cpu(self) -> Options:
+        """These options for the CPU in a device's place, without those that only made sense there."""
+        return replace(self, backend="cpu", device=None, storage="buffer", kernels={}, tuning="off", tuning_file=None)
+
+    def random_state(self, run: int) -> np.ndarray:
+        return np.array([self.seed, run % (1 << 32)], np.uint32)
 
     def _names(self, option: str) -> tuple[str, ...]:
         given = getattr(self, option)

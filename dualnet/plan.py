@@ -29,13 +29,16 @@ StageRunner = Callable[[Stage, list[Memory]], Sequence[Memory]]
 class CompiledPlan:
     """One graph of concrete shapes, ready to run."""
 
-    def __init__(self, traced: Graph, selector: Selector) -> None:
+    def __init__(self, traced: Graph, selector: Selector, rewritten: bool = True) -> None:
         options = selector.options
+        self.rewritten = rewritten
+        """False for a graph that has been through the passes already, such as a reproducer's."""
         self.traced = traced
         """The graph before any pass, from which a cross-check builds the other side."""
         self.graph = graph = traced.copy()
         number = next(_dump_numbers)
-        for index, (name, apply) in enumerate([("traced", Graph.trim), *pipeline(selector.backend, options)]):
+        passes = pipeline(selector.backend, options) if rewritten else []
+        for index, (name, apply) in enumerate([("traced", Graph.trim), *passes]):
             apply(graph)
             if options.dump_dir is not None:
                 dump(graph, options.dump_dir, f"plan{number}_{index}_{name}")

@@ -53,7 +53,7 @@ class Runner:
         self.selector = selector
         self._variants: dict[Hashable, tuple[_Segment, ...]] = {}
         self._recent: OrderedDict[_Segment, None] = OrderedDict()
-        self._planning = threading.RLock()
+        self.planning = threading.RLock()
 
     def run(self, program: Program, feeds: Live, driver: Driver = DIRECT, outermost: bool = True) -> list[Any]:
         """The program's results, wherever they were computed."""
@@ -77,6 +77,13 @@ class Runner:
         """Build the first plan from the inputs' types alone. Raises `NotFed` if it depends on their values."""
         return self._segment(program, None, types).plan
 
+    def only_plan(self, program: Program, feeds: Live) -> CompiledPlan | None:
+        """The plan for all feeds of these types, if just one turns them into the program's results, in their order."""
+        segment = self._segment(program, None, feeds)
+        trace = segment.trace
+        direct = [trace.exports.get(name) for name in program.results] == list(range(len(program.results)))
+        return segment.plan if direct and trace.rest is None and not trace.guards and trace.graph.outputs else None
+
     def _run_eager(self, driver: Driver, statement: Statement, arguments: list[Any]) -> Sequence[Any]:
         action = statement.action
         with blaming(statement.kind, statement.name):
@@ -89,7 +96,7 @@ class Runner:
         key = (previous or program, *[(name, _signature(data)) for name, data in live.items()])
         segment = self._find(key, live)
         if segment is None:
-            with self._planning:  # other threads go on running the plans that exist
+            with self.planning:  # other threads go on running the plans that exist
                 segment = self._find(key, live) or self._build(key, program, previous, live)
         return segment
 
@@ -116,7 +123,7 @@ class Runner:
         return segment
 
     def close(self) -> None:
-        with self._planning:
+        with self.planning:
             self._variants.clear()
             self._recent.clear()
             self.selector.close()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import os
 from pathlib import Path
 from typing import Any
@@ -12,15 +13,23 @@ from dualnet.options import Options
 from dualnet.program import Program
 
 
+def open_model(model: Any) -> Any:
+    """The model in a form that later changes to the user's file or object do not reach."""
+    if isinstance(model, str | os.PathLike):
+        return open_source(Path(model))
+    if isinstance(model, bytes | bytearray | memoryview):
+        return Source(bytes(model))
+    if type(model).__name__ == "ModelProto":
+        return Source(_serialize(model))
+    return copy.copy(model) if type(model).__name__ == "Topology" else model
+
+
 def read_model(model: Any, options: Options) -> Program:
+    model = open_model(model)
     if isinstance(model, Program):
         return model
-    if isinstance(model, str | os.PathLike):
-        return _read_source(open_source(Path(model)), options)
-    if isinstance(model, bytes | bytearray | memoryview):
-        return _read_source(Source(bytes(model)), options)
-    if type(model).__name__ == "ModelProto":
-        return _read_source(Source(_serialize(model)), options)
+    if isinstance(model, Source):
+        return _read_source(model, options)
     from dualnet import topology
 
     if isinstance(model, topology.Topology):

@@ -6,21 +6,23 @@ from collections.abc import Collection
 from dataclasses import replace
 
 from dualnet.builder import Builder
-from dualnet.expr import F16, F32, call
-from dualnet.graph import Graph, Node, Value
+from dualnet.expr import F16, F32, Expr, call
+from dualnet.graph import Graph, Node, Op, Value
 from dualnet.limits import Limits
 from dualnet.ops.convolution import Conv, ConvTranspose
 from dualnet.ops.elementwise import Fused, Map, copy_op, unfuse
 from dualnet.ops.matmul import Attention, MatMul
+from dualnet.ops.pooling import Pool
+from dualnet.ops.reduction import Reduce
 
 
 def store_halves(graph: Graph, keep_f32: Collection[str], limits: Limits) -> None:
     """Round each step's result to float16, but for the nodes named in `keep_f32`. Outputs keep their types.
 
     Biases and other small constants stay float32, which costs nothing. So do attention masks, whose large negative
-    values would overflow.
+    values would overflow, and sums of squares, which overflow from 256 up.
     """
-    b, masks = Builder(limits), _attention_masks(graph)
+    b, delicate = Builder(limits), _attention_masks(graph) | _sums_of_squares(graph)
     declared = [value.dtype for value in graph.outputs]
     kept: set[Value] = set()
     narrowed: dict[Value, Value] = {}
@@ -34,7 +36,7 @@ def store_halves(graph: Graph, keep_f32: Collection[str], limits: Limits) -> Non
 
     for node in graph.nodes:
         b.sources = node.sources
-        wanted_wide = node.output in masks or any(source in keep_f32 for source in node.sources)
+        wanted_wide = node.output in delicate or any(source in keep_f32 for source in node.sources)
         if node.op.moves_data:
             _inherit_type(node, kept)
         elif not node.op.takes_halves:
@@ -90,3 +92,27 @@ def _attention_masks(graph: Graph) -> set[Value]:
         elif node.output in masks and (core.moves_data or isinstance(core, Map)):
             masks.update(inputs)
     return masks
+
+
+def _sums_of_squares(graph: Graph) -> set[Value]:
+    """Each square that is summed or averaged, as in a variance, a norm or LRN, and that sum."""
+    squares: dict[Value, Value] = {}  # from a square, or a rearranged copy, to the square
+    found: set[Value] = set()
+    for node in graph.nodes:
+        core, inputs, epilogue, _ = unfuse(node)
+        if isinstance(core, Pool | Reduce) and inputs[0] in squares:
+            found.update((squares[inputs[0]], node.output))
+        elif core.moves_data and inputs[0] in squares:
+            squares[node.output] = squares[inputs[0]]
+        elif (expr := core.expr if isinstance(core, Map) else epilogue) and _is_square(expr, node.inputs, core):
+            squares[node.output] = node.output
+    return found
+
+
+def _is_square(expr: Expr, inputs: tuple[Value, ...], core: Op) -> bool:
+    *earlier, last = expr.instructions
+    if last.op != "mul":
+        return False
+    a, b = (earlier[position] for position in last.args)
+    one_tensor = isinstance(core, Map) and a.op == b.op == "operand" and inputs[int(a.value)] is inputs[int(b.value)]
+    return a is b or one_tensor

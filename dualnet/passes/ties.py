@@ -11,7 +11,7 @@ from dualnet.ops.elementwise import Map
 from dualnet.ops.matmul import Attention, MatMul
 
 
-def _jumps(op: Map) -> bool:
+def jumps(op: Map) -> bool:
     """Whether the smallest change in a float operand can change the result by a lot."""
     steps = op.expr.instructions
     return any(
@@ -29,7 +29,7 @@ def layers_before_jumps(graph: Graph) -> list[Node]:
         reached = not delicate.isdisjoint(node.outputs)
         if isinstance(node.op, Conv | ConvTranspose | MatMul | Attention):
             layers += [node] * reached
-        elif reached or isinstance(node.op, PackBits) or (isinstance(node.op, Map) and _jumps(node.op)):
+        elif reached or isinstance(node.op, PackBits) or (isinstance(node.op, Map) and jumps(node.op)):
             delicate.update(node.inputs)
     return layers
 

@@ -1,0 +1,66 @@
+"""Suggests which nodes to keep in float32 when halves overflow or lose too much."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+
+from dualnet.check.rewrites import exact_values
+from dualnet.check.verdict import HALF_MAX
+from dualnet.expr import F16, F32
+from dualnet.graph import Node, Value
+from dualnet.plan import CompiledPlan
+
+NOTABLE_DRIFT = 0.02
+_AMPLIFICATION = 8
+_MARGIN = 0.5
+"""Other inputs will give other values, so a node that comes this near to overflowing is kept too."""
+
+
+def overflowing(plan: CompiledPlan, inputs: Sequence[np.ndarray]) -> list[str]:
+    """Every node whose result or weights are too large for a half, and not just the first, which hides the rest."""
+    halved = {name for node in plan.graph.nodes if _touches_halves(node, plan) for name in node.sources}
+    stored = {x.name for node in plan.graph.nodes for x in node.outputs}
+    step_of = {name: node.sources for node in plan.graph.nodes for name in node.sources}
+    large = {value for value, array in zip(plan.traced.inputs, inputs, strict=True) if _too_large(array)}
+    names: list[str] = []
+    for node, value, table in exact_values(plan.traced, inputs):
+        if value.dtype != F32 or node.op.moves_data:
+            continue
+        factors = node.inputs if node.op.terms(*node.inputs) > 1 else ()
+        oversized = any(x in large or (x.constant and _too_large(x.constant.array())) for x in factors)
+        ends_step = value.name in stored or any(step_of.get(name, ("",))[-1] == name for name in node.sources)
+        if oversized or (ends_step and _too_large(table[value])):
+            names += [name for name in node.sources if name in halved]
+    names += [name for node in plan.graph.nodes if _has_infinite_weights(node) for name in node.sources[:1]]
+    return list(dict.fromkeys(names))
+
+
+def _touches_halves(node: Node, plan: CompiledPlan) -> bool:
+    return node.output in plan.graph.outputs or any(x.dtype == F16 for x in node.inputs + node.outputs)
+
+
+def _too_large(array: np.ndarray) -> bool:
+    return array.dtype.kind == "f" and bool(np.any(np.isfinite(array) & (np.abs(array) > _MARGIN * HALF_MAX)))
+
+
+def _has_infinite_weights(node: Node) -> bool:
+    """Folding a scale into weights can make them too large although the model's own are not."""
+    return any(x.constant and x.dtype == F16 and np.isinf(x.constant.array()).any() for x in node.inputs)
+
+
+def amplifying(plan: CompiledPlan, drifts: Mapping[Node, float]) -> list[str]:
+    """The steps at which drift leaps, as in a cancellation, and those that rounded what they read."""
+    carried: dict[Value, float] = {}
+    makers: dict[Value, tuple[str, ...]] = {}
+    names: list[str] = []
+    for node in plan.graph.nodes:
+        before = max((carried.get(value, 0) for value in node.inputs), default=0)
+        after = drifts.get(node, before)
+        upstream = tuple(dict.fromkeys(name for value in node.inputs for name in makers.get(value, ())))
+        if after > NOTABLE_DRIFT and after > _AMPLIFICATION * before:
+            names += [*upstream, *node.sources[-1:]]
+        for value in node.outputs:
+            carried[value], makers[value] = after, upstream if node.op.moves_data else node.sources[-1:]
+    return list(dict.fromkeys(names))

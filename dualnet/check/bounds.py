@@ -1,0 +1,158 @@
+"""How far from the exact result a correct kernel may land, element by element, for each kind of op."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from dualnet.check.intervals import Interval, enclose_expr, unit_roundoff
+from dualnet.custom import Custom
+from dualnet.expr import F16, F32, F64, compute_dtype
+from dualnet.graph import Op, Type, Value, evaluate, infer
+from dualnet.ops.convolution import Conv, ConvTranspose
+from dualnet.ops.elementwise import Fused, Map
+from dualnet.ops.matmul import Attention, MatMul
+from dualnet.ops.pooling import Pool, Resample
+from dualnet.ops.reduction import ArgReduce, Normalize, Reduce, Softmax
+
+HALF_UNIT = unit_roundoff(F16)
+_LONGEST_CHAIN = 4096
+"""A longer sum must be split: equal terms all round the same way, so one chain's error grows with its length."""
+_WINOGRAD_UNITS = 96
+_NUDGES = 6
+
+
+class Arithmetic(NamedTuple):
+    """What a kernel is allowed beyond plain sums in float32."""
+
+    precision: str
+    winograd: bool = False
+
+
+def enclose(op: Op, values: Sequence[Value], arrays: Sequence[np.ndarray], arithmetic: Arithmetic) -> list[Interval]:
+    """For each output, the results that rounding explains, before they are stored."""
+    if isinstance(op, Map):
+        return [enclose_expr(op.expr, [_operand(array) for array in arrays])]
+    if isinstance(op, Fused):
+        (core,) = enclose(op.core, values[: op.arity], arrays[: op.arity], arithmetic)
+        carried = 2 + math.sqrt(op.terms(*values))  # a bias that starts the sum is rounded with every term
+        return [enclose_expr(op.epilogue.expr, [core, *map(_operand, arrays[op.arity :])], carried)]
+    types = [Type(kind.shape, compute_dtype(kind.dtype)) for kind in infer(op, values)]
+    selects = isinstance(op, ArgReduce) or (isinstance(op, Pool | Reduce) and op.mode in ("max", "min"))
+    if selects or op.moves_data or "f" not in [x.dtype.kind for x in values] + [x.dtype.kind for x in types]:
+        return [_operand(result) for result in evaluate(op, arrays, types)]
+    wide = [array.astype(F64) if array.dtype.kind == "f" else array for array in arrays]
+    dtype, terms = types[0].dtype, op.terms(*values)
+    halves = arithmetic.precision != "f32" and any(array.dtype == F16 for array in arrays)
+    arithmetic = arithmetic if halves else arithmetic._replace(precision="f32")
+    if isinstance(op, Conv | ConvTranspose | MatMul | Resample | Pool | Reduce):
+        interval = _enclose_sum(op, wide, terms, dtype, arithmetic)
+    elif isinstance(op, Softmax):
+        interval = _enclose_softmax(op, wide[0], terms, unit_roundoff(dtype))
+    elif isinstance(op, Normalize):
+        interval = _enclose_normalize(op, wide[0], terms, dtype)
+    elif isinstance(op, Attention):
+        interval = _enclose_attention(op, wide, unit_roundoff(dtype), halves)
+    else:
+        return _enclose_by_trial(op, arrays, types, terms)
+    return [interval.within_range(dtype)]
+
+
+def _operand(array: np.ndarray) -> Interval:
+    """The array itself, but for subnormals, which hardware may read as zero."""
+    point = Interval.point(array)
+    if array.dtype == F32 and np.any((array != 0) & (np.abs(array) < np.finfo(F32).tiny)):
+        return point.within_range(F32)
+    return point
+
+
+def _sum_units(terms: int, magnitude: np.ndarray | float, total: np.ndarray | float) -> np.ndarray:
+    """The error of a sum in any order, in units of roundoff. `magnitude` is the sum of its terms' absolute values.
+
+    Roundings of unlike terms cancel as a random walk does, and those of like terms add up.
+    """
+    return (4 + math.sqrt(terms) / 2) * magnitude + min(terms, _LONGEST_CHAIN) / 4 * np.abs(total)
+
+
+def _enclose_sum(op: Op, arrays: list[np.ndarray], terms: int, dtype: np.dtype, arithmetic: Arithmetic) -> Interval:
+    def on_floats(function: np.ufunc) -> np.ndarray:
+        return np.asarray(op.reference(*(function(x) if x.dtype.kind == "f" else x for x in arrays)))
+
+    unit, total, magnitude = unit_roundoff(dtype), np.asarray(op.reference(*arrays)), on_floats(np.abs)
+    if isinstance(op, Reduce) and op.mode == "prod":
+        reach = np.abs(np.log(np.abs(arrays[0])), where=arrays[0] != 0, out=np.zeros_like(arrays[0]))
+        may_leave_range = reach.sum(op.axis, keepdims=True) > math.log(np.finfo(dtype).max)
+        return Interval.around(total, unit * 2 * terms * magnitude).freed(may_leave_range)
+    radius = unit * _sum_units(terms, magnitude, total) + terms * float(np.finfo(dtype).tiny)
+    spread = None
+    if arithmetic.precision != "f32" and isinstance(op, Conv | ConvTranspose | MatMul):
+        spread = np.sqrt(on_floats(np.square))
+        chain = 1 + math.sqrt(terms) / 4 if arithmetic.precision == "f16" else 1
+        radius = radius + HALF_UNIT * chain * (3 * np.abs(total) + 6 * spread)
+    if arithmetic.winograd:  # its transforms spread each pixel's rounding, and any NaN, over a whole tile
+        noise = unit * magnitude if spread is None else HALF_UNIT * spread / 2
+        radius = radius + _WINOGRAD_UNITS * noise.max(tuple(range(2, total.ndim)), keepdims=True)
+    undecided = (magnitude > np.finfo(dtype).max) & ~np.isnan(total)  # partial sums overflow, to either side
+    if arithmetic.winograd or isinstance(op, Resample):  # a kernel may or may not multiply infinity by a zero weight
+        undecided |= ~np.isfinite(radius)
+    return Interval.around(total, radius).freed(undecided)
+
+
+def _enclose_softmax(op: Softmax, x: np.ndarray, terms: int, unit: float) -> Interval:
+    result = op.reference(x)
+    depth = np.minimum(x.max(op.axis, keepdims=True) - x, 1000)
+    return Interval.around(result, unit * (32 + 4 * depth + _sum_units(terms, 1, 1)) * result + 1e-37)
+
+
+def _enclose_normalize(op: Normalize, x: np.ndarray, terms: int, dtype: np.dtype) -> Interval:
+    def mean(array: np.ndarray) -> np.ndarray:
+        return array.mean(op.axis, keepdims=True)
+
+    unit, result = unit_roundoff(dtype), op.reference(x)
+    variance = mean(np.square(x - mean(x) if op.centred else x))
+    shift = unit * _sum_units(terms, mean(np.abs(x)), mean(x)) / np.sqrt(variance + op.epsilon) * op.centred
+    radius = shift + np.abs(result) * (shift + unit * (8 + _sum_units(terms, 1, 1)))
+    return Interval.around(result, radius).freed(variance * terms > np.finfo(dtype).max)
+
+
+def _enclose_attention(op: Attention, arrays: list[np.ndarray], unit: float, halves: bool) -> Interval:
+    queries, keys, values, *mask = arrays
+    scores = queries @ keys * op.scale
+    weights = np.nan_to_num(Softmax(3).reference(scores + sum(mask)))
+    magnitude = np.abs(queries) @ np.abs(keys) * abs(op.scale)
+    score_error = unit * (32 + _sum_units(keys.shape[2], magnitude, scores) + 4 * np.abs(scores + sum(mask)))
+    if halves:  # matrix units take the scaled queries and the weights as halves
+        score_error += HALF_UNIT * (4 + 2 * magnitude)
+    weight_error = np.where(weights > 0, weights * np.expm1(np.minimum(score_error, 1)), 0)
+    result, size = op.reference(*arrays), weights @ np.abs(values)
+    radius = weight_error @ np.abs(values) + weight_error.sum(3, keepdims=True) * size
+    radius += unit * _sum_units(keys.shape[3], size, result) + halves * 2.0**-24 * np.abs(values).sum(2, keepdims=True)
+    swamped = np.any((weights > 0) & (score_error > 1), 3, keepdims=True)  # as under a mask of -1e9 on every key
+    return Interval.around(result, radius).freed(swamped)
+
+
+def _enclose_by_trial(op: Op, arrays: Sequence[np.ndarray], types: list[Type], terms: int) -> list[Interval]:
+    """For an op of unknown make: all that its definition gives when its inputs are nudged by a few roundings."""
+    rng = np.random.default_rng(0)
+
+    def nudged(array: np.ndarray, trial: int) -> np.ndarray:
+        if array.dtype.kind != "f":
+            return array
+        signs = (1, -1)[trial] if trial < 2 else rng.choice((1, -1), array.shape)
+        return np.asarray(array.astype(F64) * (1 + 8 * unit_roundoff(compute_dtype(array.dtype)) * np.array(signs)))
+
+    trials = [evaluate(op, arrays, types), evaluate(op, arrays, None)]
+    trials += [evaluate(op, [nudged(array, trial) for array in arrays], None) for trial in range(_NUDGES)]
+    allowed = op.definition.tolerance if isinstance(op, Custom) else 0
+    intervals = []
+    for kind, results in zip(types, zip(*trials, strict=True), strict=True):
+        interval = Interval.hull(result.astype(F64 if kind.dtype.kind == "f" else kind.dtype) for result in results)
+        if kind.dtype.kind == "f":
+            largest = np.abs(results[1][np.isfinite(results[1])]).max(initial=0)
+            share = allowed + unit_roundoff(kind.dtype) * (32 + _sum_units(terms, 1, 1))
+            interval = interval.widened(share * float(largest)).within_range(kind.dtype)
+        intervals.append(interval)
+    return intervals

@@ -1,0 +1,162 @@
+"""The automatic cross-check, which watches a network's runs until its kernels have earned trust."""
+
+from __future__ import annotations
+
+import threading
+import warnings
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import nullcontext
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
+from weakref import WeakKeyDictionary, WeakSet
+
+import numpy as np
+
+from dualnet.check.record import Record
+from dualnet.errors import BackendError, CrosscheckError, DualnetWarning
+from dualnet.plan import CompiledPlan
+from dualnet.program import RANDOM_STATE, Program
+from dualnet.runner import Driver, Runner
+from dualnet.selection import Selector
+from dualnet.tensor import DeviceArray, Memory, on_host
+from dualnet.text import printable
+
+if TYPE_CHECKING:
+    from dualnet.check.comparison import Comparison
+    from dualnet.check.report import Report
+    from dualnet.check.side import Side
+
+_FEW_ELEMENTS = 8
+
+
+class Guard:
+    """Imports the checking code only when a check is due, which for most processes is never."""
+
+    def __init__(self, runner: Runner, model: Any, program: Program) -> None:
+        self._runner, self._program = runner, program
+        self._always = runner.selector.options.crosscheck == "always"
+        self._record = Record(runner.selector.backend, model, program)
+        self._warmed_up: WeakKeyDictionary[CompiledPlan, list[DeviceArray]] = WeakKeyDictionary()
+        self._kept_side: Side | None = None
+        self.trusted: WeakSet[CompiledPlan] = WeakSet()
+        self.lock = threading.RLock()
+
+    def run(self, live: Mapping[str, Any]) -> list[Any]:
+        """Raises `CrosscheckError` if a step of this network is wrong."""
+        watch = _Watch(self, live)
+        try:
+            return self._runner.run(self._program, live, watch)
+        finally:
+            if watch.other is not None and watch.other is not self._kept_side:
+                watch.other.close()  # a second copy of the weights is not worth keeping for a rare new plan
+
+    def report(self, live: Mapping[str, Any]) -> Report:
+        comparison = self._compare(self._other_side(keep=True))
+        self._runner.run(self._program, live, comparison)
+        return comparison.report()
+
+    def run_untrusted(self, watch: _Watch, plan: CompiledPlan, inputs: list[Memory], last: bool) -> Sequence[Any]:
+        with nullcontext() if self._always else self.lock:  # other threads wait for the verdict rather than repeat it
+            due = self._always or self._is_due(plan, watch.live)
+            outputs = self._check(watch, plan, inputs, last) if due else None
+        return plan.run(inputs) if outputs is None else outputs
+
+    def _is_due(self, plan: CompiledPlan, live: Mapping[str, Any]) -> bool:
+        if plan in self._warmed_up:
+            tensors = list(_tensors(live))
+            if all(any(x is old for old in self._warmed_up[plan]) for x in tensors):
+                return False  # the very device arrays of the warm-up, which cannot have changed
+            return _exercises_kernels(tensors)
+        if plan in self.trusted or self._record.covers(plan):
+            self.trusted.add(plan)
+            return False
+        return True
+
+    def _check(self, watch: _Watch, plan: CompiledPlan, inputs: list[Memory], last: bool) -> Sequence[Any]:
+        if watch.comparison is None:
+            watch.other = self._other_side(keep=self._always)
+            watch.comparison = self._compare(watch.other)
+        outputs = watch.comparison.run_plan(plan, inputs, last)
+        if watch.comparison.failed:
+            _object_to(watch.comparison.report())
+        if not self._always:
+            self._warmed_up.pop(plan, None)
+            if not _exercises_kernels(tensors := list(_tensors(watch.live))):
+                self._warmed_up[plan] = [x for x in tensors if isinstance(x, DeviceArray)]
+            else:
+                self.trusted.add(plan)
+                self._record.add(plan)
+        return outputs
+
+    def _compare(self, other: Side) -> Comparison:
+        from dualnet.check.comparison import Comparison
+        from dualnet.check.side import Side
+
+        return Comparison(Side(self._runner.selector), other, quick=True)
+
+    def _other_side(self, keep: bool) -> Side:
+        """The CPU in f32, or for the CPU itself the reference."""
+        from dualnet.check.side import Side
+
+        with self.lock:
+            if self._kept_side is not None:
+                return self._kept_side
+            options = replace(self._runner.selector.options.on_cpu(), precision="f32", strict=False, dump_dir=None)
+            reference = replace(options, backend="reference")
+            try:
+                side = Side(Selector(reference if self._runner.selector.backend.name == "cpu" else options))
+            except BackendError as error:
+                warnings.warn(f"cross-checking against the slow reference, since {error}", DualnetWarning, 2)
+                side = Side(Selector(reference))
+            self._kept_side = side if keep else None
+            return side
+
+    def close(self) -> None:
+        if self._kept_side is not None:
+            self._kept_side.close()
+        self._kept_side = None
+
+
+class _Watch(Driver):
+    """One run under a guard."""
+
+    other: Side | None = None
+    comparison: Comparison | None = None
+
+    def __init__(self, guard: Guard, live: Mapping[str, Any]) -> None:
+        self._guard, self.live = guard, live
+
+    def run_plan(self, plan: CompiledPlan, inputs: list[Memory], last: bool) -> Sequence[Any]:
+        return plan.run(inputs) if plan in self._guard.trusted else self._guard.run_untrusted(self, plan, inputs, last)
+
+
+def _object_to(report: Report) -> None:
+    """Raise if the network's own side is at fault. If only the other is, the results are good, so just warn."""
+    own = next((step for step in report.faults if step.side == report.sides[0].name), None)
+    step = own or report.faults[0]
+    advice = f" To keep the delicate nodes in f32, pass keep_f32={list(report.keep_f32)!r}." if report.keep_f32 else ""
+    message = printable(f"the cross-check found that {step.headline()}. {step.reason}{advice}")
+    if own is None:
+        warnings.warn(f"{message} This network's own steps are right.", DualnetWarning, 2)
+        return
+    error = CrosscheckError(message)
+    error.node, error.report = ", ".join(own.nodes), report
+    raise error
+
+
+def _tensors(live: Mapping[str, Any]) -> Iterator[Memory]:
+    for name, data in live.items():
+        if name != RANDOM_STATE and data is not None:
+            yield from data if isinstance(data, list) else [data]
+
+
+def _exercises_kernels(tensors: Sequence[Memory]) -> bool:
+    """False for a warm-up on zeros or another constant, which a swapped channel or a wrong weight would pass.
+
+    Small inputs beside large ones, such as an image's size, vary even in a warm-up.
+    """
+    arrays = [array for array in map(on_host, tensors) if array.size]
+    arrays = [array for array in arrays if array.size > _FEW_ELEMENTS] or arrays
+    if all(array.size == 1 for array in arrays):
+        return not arrays or any(array.any() for array in arrays)
+    return any(np.any(array != array.flat[0]) and not np.all(array != array) for array in arrays)

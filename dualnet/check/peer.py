@@ -1,0 +1,155 @@
+"""ONNX Runtime as one side of a comparison.
+
+It shows no steps, so the model is edited instead. One copy exposes every tensor at which a step of ours ends. Another
+is also cut there, and fed our tensors, so that a single run computes each stretch alone on our inputs.
+"""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from dualnet.check import gaps, symptoms
+from dualnet.check.comparison import Comparison
+from dualnet.check.report import Report, SideInfo, StepResult
+from dualnet.check.side import Side
+from dualnet.errors import BackendError, InputError
+from dualnet.expr import F16, F64
+from dualnet.frontends.source import Source
+from dualnet.graph import Node
+from dualnet.ops.elementwise import Fused, Map
+from dualnet.passes.ties import jumps
+
+NAME = "onnxruntime"
+_SLACK = 8
+"""A stretch holds several of its kernels, each rounding its own way."""
+_HALF_TOLERANCE = 2e-2
+_TIES = 0.01
+"""The share of elements that may differ in a stretch with a threshold or a rounding in it."""
+
+
+class PeerComparison(Comparison):
+    def __init__(self, subject: Side, model: Any) -> None:
+        super().__init__(subject, None)
+        self._runtime, self._model = _import_runtime(), _load(model)
+        self._halves = subject.options.precision != "f32"
+        self._produced = {name for node in self._model.graph.node for name in node.output}
+        self._ours: dict[str, tuple[np.ndarray, Node, StepResult]] = {}
+
+    def meet(self, name: str, array: np.ndarray, node: Node, result: StepResult) -> None:
+        if name in self._produced:
+            self._ours.setdefault(name, (array, node, result))
+
+    def report_against_peer(self, feeds: Mapping[str, Any], outputs: Mapping[str, Any]) -> Report:
+        """`outputs` are ours for the same feeds."""
+        finals = {name: x for name, x in outputs.items() if isinstance(x, np.ndarray) and name in self._produced}
+        whole = self._run(feeds, list(dict.fromkeys([*self._ours, *finals])), {})
+        alike = {name: x for name, (x, _, _) in self._ours.items() if np.shape(whole[name]) == x.shape}
+        alone = self._run(feeds, list(alike), {name: x.astype(whole[name].dtype) for name, x in alike.items()})
+        report = self.report()
+        steps = list(report.steps)
+        accused = {step.position for step in report.faults}
+        for name, (array, node, result) in self._ours.items():
+            drift = _apart(array, whole[name])
+            theirs = replace(result, side=NAME, backend=NAME, kernel="unknown", drift=drift, judge=result.side)
+            if result.position not in accused:  # where our step is at fault, it is no measure of theirs
+                steps.append(self._judge(theirs, node, array, alone.get(name, whole[name])))
+        drifts = {step.position: step.drift for step in steps if step.side == NAME}
+        steps.sort(key=lambda step: step.position)
+        return replace(
+            report,
+            sides=(*report.sides, SideInfo(NAME, NAME, f"version {self._runtime.__version__}", "", "f32", "buffer")),
+            steps=tuple(replace(step, index=i, drift=drifts.get(step.position)) for i, step in enumerate(steps)),
+            outputs={name: _apart(array, whole[name]) for name, array in finals.items()},
+        )
+
+    def _judge(self, result: StepResult, node: Node, ours: np.ndarray, theirs: np.ndarray) -> StepResult:
+        cause = "The float64 reference agrees with dualnet, so either ONNX Runtime errs or the two read the op apart."
+        if theirs.shape != ours.shape:
+            reason = f"Its result has shape {theirs.shape}, and dualnet's {ours.shape}."
+            return replace(result, error=np.inf, fault="mismatch", reason=reason)
+        halves = self._halves or theirs.dtype == F16
+        allowed = _HALF_TOLERANCE if halves else _SLACK * gaps.allowance(node, True)
+        got, want = theirs.astype(F64), ours.astype(F64)
+        with np.errstate(all="ignore"):
+            scale = np.abs(want[np.isfinite(want)]).max(initial=0) or 1.0
+            error = np.nan_to_num(np.abs(got - want) / scale, nan=np.inf, posinf=np.inf)
+            error = np.where((got == want) | (np.isnan(got) & np.isnan(want)), 0, error)
+            wrong = np.asarray(error > (allowed if ours.dtype.kind == "f" else 0))
+            ties = int(wrong.sum())
+            if ties <= (max(1, _TIES * wrong.size) if self._has_jump(result.position) else 0):
+                note = f"Rounding may decide {symptoms.elements(ties)}, as at a near-tie." if ties else ""
+                return replace(result, error=float(error[~wrong].max(initial=0)), tolerance=allowed, reason=note)
+            worst = np.unravel_index(np.argmax(error), error.shape)
+            reason = f"{symptoms.describe(theirs, ours, wrong, worst)} {cause}"
+        return replace(result, error=float(error[worst]), tolerance=allowed, fault="mismatch", reason=reason)
+
+    def _has_jump(self, position: int) -> bool:
+        """Whether a step since the last tensor before this position compares or rounds floats."""
+        previous = max((x.position for _, _, x in self._ours.values() if x.position < position), default=-1)
+        return any(previous < result.position <= position and _jumps(node) for node, result in self._results.items())
+
+    def _run(self, feeds: Mapping[str, Any], names: list[str], cuts: Mapping[str, np.ndarray]) -> dict[str, Any]:
+        """The named tensors. Each node that reads one of `cuts` gets that array instead."""
+        import onnx
+
+        if not names:
+            return {}
+        model = onnx.ModelProto()
+        model.CopyFrom(self._model)
+        made = {name: f"{name}\N{SECTION SIGN}alone" if name in cuts else name for name in names}
+        for node in model.graph.node:
+            node.output[:] = [made.get(name, name) for name in node.output]
+        del model.graph.output[:], model.graph.value_info[:]
+        model.graph.output.extend(onnx.ValueInfoProto(name=name) for name in made.values())
+        for name, array in cuts.items():
+            kind = onnx.helper.np_dtype_to_tensor_dtype(array.dtype)
+            model.graph.input.append(onnx.helper.make_tensor_value_info(name, kind, array.shape))
+        settings = self._runtime.SessionOptions()
+        settings.log_severity_level = 4
+        try:
+            session = self._runtime.InferenceSession(model.SerializeToString(), settings, ["CPUExecutionProvider"])
+            return dict(zip(made, session.run(list(made.values()), {**feeds, **cuts}), strict=True))
+        except Exception as error:  # its errors share no base class
+            raise BackendError(f"ONNX Runtime cannot run the model: {error}") from error
+
+
+def _jumps(node: Node) -> bool:
+    """Whether the smallest change in a float input can change the node's result by a lot."""
+    op = node.op.epilogue if isinstance(node.op, Fused) else node.op
+    if isinstance(op, Map):
+        return jumps(op)
+    return not op.moves_data and node.output.dtype.kind != "f" and any(x.dtype.kind == "f" for x in node.inputs)
+
+
+def _apart(ours: np.ndarray, theirs: Any) -> float:
+    return gaps.measure(ours.astype(F64), theirs.astype(F64)).error if np.shape(theirs) == ours.shape else np.inf
+
+
+def _import_runtime() -> Any:
+    os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
+    try:
+        import onnxruntime
+    except ImportError as error:
+        raise BackendError("ONNX Runtime is not installed; `pip install onnxruntime` adds it") from error
+    return onnxruntime
+
+
+def _load(model: Any) -> Any:
+    """Our reader has accepted the model by now, and has checked where its side files lie."""
+    import onnx
+
+    content = model.read(0, model.size).tobytes() if isinstance(model, Source) else b""
+    if content[4:8] in (b"", b"TFL3"):
+        raise InputError("only an ONNX model can be checked against ONNX Runtime")
+    try:
+        proto = onnx.load_model_from_string(content)
+        if model.path is not None:
+            onnx.load_external_data_for_model(proto, os.fspath(model.path.parent))
+    except Exception as error:
+        raise BackendError(f"the model cannot be handed to ONNX Runtime: {error}") from error
+    return proto

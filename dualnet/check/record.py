@@ -1,0 +1,127 @@
+"""Which kernel variants have passed for a model, in this process or, through the disk cache, in an earlier one."""
+
+from __future__ import annotations
+
+import hashlib
+import sys
+from collections.abc import Iterable
+from functools import cache as memoized
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from dualnet import cache
+from dualnet.backend import Backend
+from dualnet.constant import Constant
+from dualnet.custom import Custom
+from dualnet.frontends.source import Source
+from dualnet.graph import Graph, Op
+from dualnet.plan import CompiledPlan
+from dualnet.program import Program
+from dualnet.version import VERSION as DUALNET_VERSION
+
+_KIND, _VERSION = "crosscheck", 1
+_CHUNK = 8 << 20
+_SOURCE_SUFFIXES = (".py", ".cl", ".h")
+
+
+class Record:
+    def __init__(self, backend: Backend, model: Any, program: Program) -> None:
+        self._backend, self._model, self._program = backend, model, program
+        self._passed: set[str] = set()
+
+    def covers(self, plan: CompiledPlan) -> bool:
+        variants = _variants(plan)
+        if not variants <= self._passed:
+            self._passed |= _load(self._key(plan))
+        return variants <= self._passed
+
+    def add(self, plan: CompiledPlan) -> None:
+        variants = _variants(plan)
+        self._passed |= variants
+        key = self._key(plan)  # if two processes race, one's entries are lost, which costs it another check
+        cache.store(_KIND, key, " ".join(sorted(variants | _load(key))).encode())
+
+    def _key(self, plan: CompiledPlan) -> str:
+        model = self._file_digest if isinstance(self._model, Source) else _graph_digest(plan.traced)
+        backend, options = self._backend, self._backend.options
+        device = backend.name, backend.device.name, backend.device.driver
+        choices = options.precision, options.storage, options.optimize, sorted(options.keep_f32), options.outputs
+        code = DUALNET_VERSION, _package_digest(type(backend).__module__)
+        return cache.digest(_VERSION, model, device, choices, code)
+
+    @cached_property
+    def _file_digest(self) -> tuple[str, str]:
+        """It does not depend on the inputs' shapes, as a traced graph does."""
+        digest, size, constants = hashlib.sha256(), self._model.size, self._program.constants.values()
+        for start in range(0, size, _CHUNK):
+            digest.update(self._model.read(start, min(start + _CHUNK, size)).data)
+        has_side_files = self._model.path is not None and sum(map(_size, constants)) > size
+        return digest.hexdigest(), _content_digest(constants if has_side_files else ())
+
+
+def _load(key: str) -> set[str]:
+    return set((cache.load(_KIND, key) or b"").decode().split())
+
+
+def _variants(plan: CompiledPlan) -> set[str]:
+    """Each step with its kernel and types, but not its sizes."""
+    return {
+        cache.digest(
+            node.sources,
+            node.op.label,
+            (stage.backend.name, kernel.name, kernel.storage),
+            [value.dtype.char for value in node.inputs + node.outputs],
+            _user_code(node.op),
+        )[:20]
+        for stage, node, kernel in plan.steps()
+    }
+
+
+def _user_code(op: Op) -> object:
+    if not isinstance(op, Custom):
+        return None
+    custom = op.definition
+    return custom.opencl, op.values, custom.tolerance, _function_digest(custom.reference), _function_digest(custom.cpu)
+
+
+def _function_digest(function: Any) -> object:
+    """Changes when the function is edited, or closes over another coefficient."""
+    code = getattr(function, "__code__", None)
+    if code is None:
+        return getattr(function, "__name__", type(function).__name__)
+    captured = [cell.cell_contents for cell in function.__closure__ or ()]
+    literals = [item for item in code.co_consts if isinstance(item, int | float | str)]
+    return code.co_code, code.co_names, literals, [item for item in captured if isinstance(item, float)]
+
+
+def _graph_digest(graph: Graph) -> str:
+    numbers = {value: number for number, value in enumerate(graph.inputs)}
+    constants, structure = {}, []
+    for node in graph.nodes:
+        constants.update({x.constant.key: x.constant for x in node.inputs if x.constant})
+        structure.append((node.op, [(numbers.get(x), x) for x in node.inputs]))
+        numbers.update({value: len(numbers) + index for index, value in enumerate(node.outputs)})
+    return cache.digest(structure, _content_digest(constants.values()))
+
+
+def _size(constant: Constant) -> int:
+    return int(np.prod(constant.shape)) * constant.dtype.itemsize
+
+
+def _content_digest(constants: Iterable[Constant]) -> str:
+    digest = hashlib.sha256()
+    for constant in constants:
+        digest.update(np.ascontiguousarray(constant.array()).reshape(-1).view(np.uint8).data)
+    return digest.hexdigest()
+
+
+@memoized
+def _package_digest(module: str) -> str:
+    """A hash of a backend's sources, so that an edited kernel is checked again under the same version number."""
+    top = sys.modules.get(module.partition(".")[0])
+    files = sorted(file for folder in getattr(top, "__path__", ()) for file in Path(folder).rglob("*"))
+    sources = (file.read_bytes() for file in files if file.suffix in _SOURCE_SUFFIXES)
+    return hashlib.sha256(b"".join(sources)).hexdigest()

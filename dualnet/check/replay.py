@@ -1,0 +1,53 @@
+"""Runs a reproducer's step again, on this machine."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from contextlib import ExitStack, closing
+from dataclasses import replace
+
+from dualnet.check import gaps, reproducer
+from dualnet.check.comparison import Comparison
+from dualnet.check.report import Report
+from dualnet.check.side import Side
+from dualnet.errors import InputError, UnsupportedError
+from dualnet.graph import Graph
+from dualnet.options import Options
+from dualnet.plan import CompiledPlan
+from dualnet.selection import Selector
+from dualnet.tensor import Memory, on_host
+
+
+def replay(content: bytes, sides: Sequence[Options] | None, options: Options) -> Report:
+    """By default on the backend where it failed, with the same kernel and storage if the device has them."""
+    saved, graph = reproducer.read(content, options)
+    facts = saved.description
+    notes = [f"It was saved from {facts['backend']} ({facts['device']}, {facts['driver']}): {facts['reason']}"]
+    wanted = [replace(options, backend=facts["backend"])] if sides is None else sides
+    wanted = sorted(wanted, key=lambda side: side.backend != facts["backend"])
+    inputs: list[Memory] = [x for x, constant in zip(saved.inputs, facts["constant"], strict=True) if not constant]
+    with ExitStack() as stack:
+        subject, plan = _as_it_failed(replace(wanted[0], precision=facts["precision"]), facts, graph)
+        stack.enter_context(closing(subject))
+        others = [Side(Selector(replace(side, precision=facts["precision"]))) for side in wanted[1:]]
+        comparison = Comparison(subject, stack.enter_context(closing(others[0])) if others else None)
+        outputs = [on_host(memory) for memory in comparison.run_plan(plan, inputs, True)]
+        report = comparison.report()
+    if subject.backend.name == facts["backend"] and all(step.kernel != facts["kernel"] for step in report.steps):
+        notes.append(f"The kernel that failed there, {facts['kernel']}, does not serve this step here.")
+    same = all(map(gaps.identical, outputs, saved.outputs))
+    notes.append(f"The result here {'is the same as' if same else 'differs from'} the saved one.")
+    return replace(report, notes=tuple(notes), keep_f32=())
+
+
+def _as_it_failed(options: Options, facts: dict[str, str], graph: Graph) -> tuple[Side, CompiledPlan]:
+    try:
+        side = Side(Selector(replace(options, storage=facts["storage"], kernels={facts["nodes"][0]: facts["kernel"]})))
+        try:
+            return side, CompiledPlan(graph, side.selector, rewritten=False)
+        except BaseException:
+            side.close()
+            raise
+    except (InputError, UnsupportedError):  # the report says so if another kernel serves
+        side = Side(Selector(options))
+        return side, CompiledPlan(graph, side.selector, rewritten=False)

@@ -1,0 +1,77 @@
+"""One side of a comparison: a backend with its options, and what has been compiled for it."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
+from weakref import WeakKeyDictionary
+
+import numpy as np
+
+from dualnet.backend import Executable, Refusal
+from dualnet.builder import Builder
+from dualnet.check.report import SideInfo
+from dualnet.expr import F16, F32, compute_dtype
+from dualnet.graph import Graph, Node, Type, Value, make_node
+from dualnet.ops.elementwise import Fused
+from dualnet.plan import CompiledPlan
+from dualnet.selection import Selector
+from dualnet.tensor import on_host
+
+
+class Side:
+    def __init__(self, selector: Selector) -> None:
+        self.selector, self.options, self.backend = selector, selector.options, selector.backend
+        self._twins: WeakKeyDictionary[CompiledPlan, CompiledPlan] = WeakKeyDictionary()
+        self._single_steps: WeakKeyDictionary[CompiledPlan, dict[Node, Executable | None]] = WeakKeyDictionary()
+        self._compiling = threading.Lock()
+
+    def describe(self, label: str) -> SideInfo:
+        device, options = self.backend.device, self.options
+        return SideInfo(label, self.backend.name, device.name, device.driver, options.precision, options.storage)
+
+    def twin_of(self, plan: CompiledPlan) -> CompiledPlan:
+        """The plan that a network on this side would run in place of the other side's."""
+        with self._compiling:
+            if plan not in self._twins:
+                self._twins[plan] = CompiledPlan(plan.traced, self.selector, plan.rewritten)
+            return self._twins[plan]
+
+    def run_alone(self, plan: CompiledPlan, node: Node, read: Sequence[np.ndarray | None]) -> list[np.ndarray] | None:
+        """One step of the other side's plan in float32, or None if this backend has no kernel for all of it."""
+        with self._compiling:
+            compiled = self._single_steps.setdefault(plan, {})
+            if node not in compiled:
+                compiled[node] = self._compile_alone(node)
+        if (executable := compiled[node]) is None:
+            return None
+        live = (np.asarray(array) for value, array in zip(node.inputs, read, strict=True) if not value.constant)
+        inputs = [self.backend.upload(array.astype(compute_dtype(array.dtype), copy=False)) for array in live]
+        return [on_host(memory) for memory in executable.run(inputs)]
+
+    def _compile_alone(self, step: Node) -> Executable | None:
+        widen = partial(Builder(self.options.limits).cast, dtype=F32)
+        inputs = [
+            Value(x.shape, compute_dtype(x.dtype)) if not x.constant else widen(x) if x.dtype == F16 else x
+            for x in step.inputs
+        ]
+        types = [Type(x.shape, compute_dtype(x.dtype)) for x in step.outputs]
+        op = step.op
+        if isinstance(op, Fused):
+            op = replace(op, epilogue=replace(op.epilogue, dtype=types[0].dtype))
+        node = make_node(op, inputs, types, step.sources)
+        if not self.backend.implements(op.core if isinstance(op, Fused) else op):
+            return None
+        try:
+            kernel = next(iter(self.backend.kernels(node)))
+        except Refusal:
+            return None
+        graph = Graph([x for x in inputs if not x.constant], [node], list(node.outputs))
+        return self.backend.compile(graph, {node: kernel})
+
+    def close(self) -> None:
+        self._twins.clear()
+        self._single_steps.clear()
+        self.selector.close()

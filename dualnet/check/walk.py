@@ -1,0 +1,166 @@
+"""Runs a plan as it ships, then again step by step, and checks that each step reads what an earlier one wrote."""
+
+from __future__ import annotations
+
+from collections import Counter, defaultdict
+from collections.abc import Generator, Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from dualnet.backend import Kernel
+from dualnet.check import gaps, symptoms
+from dualnet.graph import Node, Value, evaluate
+from dualnet.ops.movement import Reshape, Transpose, is_structural
+from dualnet.plan import CompiledPlan, Stage
+from dualnet.tensor import Memory, on_host
+
+
+@dataclass(eq=False)
+class Seen:
+    """One step at work."""
+
+    stage: Stage
+    node: Node
+    kernel: Kernel
+    read: Sequence[np.ndarray | None]
+    outputs: Sequence[np.ndarray]
+    damage: str = ""
+    """What is amiss with the data that reached it."""
+
+    def inputs(self) -> list[np.ndarray]:
+        pairs = zip(self.node.inputs, self.read, strict=True)
+        return [value.constant.array() if value.constant else np.asarray(array) for value, array in pairs]
+
+    @property
+    def winograd(self) -> bool:
+        return "winograd" in self.kernel.name
+
+
+@dataclass(frozen=True)
+class Boundary:
+    """A tensor that the model names and a step produces, perhaps through some views. Two plans meet at these."""
+
+    value: Value
+    output: int
+    views: tuple[Node, ...]
+
+    def read(self, seen: Seen) -> np.ndarray:
+        array = seen.outputs[self.output]
+        for view in self.views:
+            array = np.asarray(view.op.reference(array))
+        return array
+
+
+def boundaries(plan: CompiledPlan) -> dict[Node, Boundary]:
+    found: dict[Node, Boundary] = {}
+    origins: dict[Value, tuple[Node, int, tuple[Node, ...]]] = {}
+    for node in plan.graph.nodes:
+        if not is_structural(node.op):
+            origins.update({value: (node, index, ()) for index, value in enumerate(node.outputs)})
+        elif isinstance(node.op, Transpose | Reshape) and node.inputs[0] in origins:
+            maker, index, views = origins[node.inputs[0]]
+            if maker not in found:
+                origins[node.output] = maker, index, (*views, node)
+        for value in node.outputs:
+            if value.name and value in origins:
+                maker, index, views = origins[value]
+                found.setdefault(maker, Boundary(value, index, views))
+    return found
+
+
+class Walk:
+    def __init__(self, plan: CompiledPlan, inputs: Sequence[Memory]) -> None:
+        self._runs: list[tuple[Stage, list[Memory], list[Memory]]] = []
+        self.outputs = plan.run(inputs, self._record)
+        """The results of the ordinary run."""
+        self.unrepeated: list[tuple[Node, str]] = []
+        """After `steps`: the last step behind each output that the ordinary run did not match, and how it differs."""
+
+    def _record(self, stage: Stage, inputs: list[Memory]) -> list[Memory]:
+        outputs = stage.executable.run(inputs)
+        self._runs.append((stage, inputs, outputs))
+        return outputs
+
+    def steps(self) -> Generator[Seen, None, None]:
+        for stage, inputs, outputs in self._runs:
+            ledger = _Ledger(stage, inputs)
+            observed = stage.executable.observe(inputs)
+            for (node, kernel), (read, written) in zip(stage.executable.steps, observed, strict=True):
+                yield Seen(stage, node, kernel, read, written, ledger.enter(node, read, written))
+            self.unrepeated += ledger.compare_outputs(outputs)
+
+
+class _Ledger:
+    """What each value of a stage should hold, kept for as long as a step will read it."""
+
+    def __init__(self, stage: Stage, inputs: Sequence[Memory]) -> None:
+        self._graph = graph = stage.graph
+        self._steps = [node for node, _ in stage.executable.steps]
+        implicit = set(graph.nodes).difference(self._steps)
+        views = [node for node in graph.nodes if node in implicit and is_structural(node.op)]
+        self._unread = Counter([*(x for node in (*self._steps, *views) for x in node.inputs), *graph.outputs])
+        self._missing = {node: sum(not x.constant for x in node.inputs) for node in views}
+        self._readers: dict[Value, list[Node]] = defaultdict(list)
+        for node in views:
+            for value in node.inputs:
+                self._readers[value].append(node)
+        self._held: dict[Value, tuple[np.ndarray, int]] = {}  # with the number of the step that wrote it
+        self._done = -1
+        for value, memory in zip(graph.inputs, inputs, strict=True):
+            self._hold(value, on_host(memory))
+
+    def enter(self, node: Node, read: Sequence[np.ndarray | None], written: Sequence[np.ndarray]) -> str:
+        """Note one step. If it did not find in its inputs what was put there, say so."""
+        damage = ""
+        for index, (value, array) in enumerate(zip(node.inputs, read, strict=True)):
+            if array is not None and value in self._held and not gaps.identical(array, self._held[value][0]):
+                expected, writer = self._held[value]
+                damage = damage or self._describe_damage(index, _differences(array, expected), writer)
+                self._held[value] = array, writer  # its later readers are not to blame for it again
+            self._release(value)
+        self._done += 1
+        for value, array in zip(node.outputs, written, strict=True):
+            self._hold(value, array)
+        return damage
+
+    def compare_outputs(self, outputs: Sequence[Memory]) -> Iterator[tuple[Node, str]]:
+        for value, memory in zip(self._graph.outputs, outputs, strict=True):
+            if value in self._held and not gaps.identical(array := on_host(memory), self._held[value][0]):
+                expected, writer = self._held[value]
+                reason = (
+                    "An ordinary run gives another result than the same steps run one at a time, which points to a "
+                    f"race, stale memory or a stray write. {_differences(array, expected)}"
+                )
+                yield self._steps[writer], reason
+
+    def _hold(self, value: Value, array: np.ndarray) -> None:
+        pending = [(value, array)]
+        while pending:
+            value, array = pending.pop()
+            if self._unread[value]:
+                self._held[value] = array, self._done
+            for view in self._readers.pop(value, ()):
+                self._missing[view] -= 1
+                if not self._missing[view]:
+                    parts = [x.constant.array() if x.constant else self._held[x][0] for x in view.inputs]
+                    pending.append((view.output, evaluate(view.op, parts, view.outputs)[0]))
+                    for part in view.inputs:
+                        self._release(part)
+
+    def _release(self, value: Value) -> None:
+        self._unread[value] -= 1
+        if not self._unread[value]:
+            self._held.pop(value, None)
+
+    def _describe_damage(self, index: int, differences: str, writer: int) -> str:
+        suspects = [repr(", ".join(node.sources)) for node in self._steps[writer + 1 : self._done + 1]]
+        listed = ", ".join(suspects[:5]) + (" and more" if len(suspects) > 5 else "")
+        between = f" These ran in between, and one may have written astray: {listed}." if suspects else ""
+        return f"Its input {index} no longer holds what was written there. {differences}{between}"
+
+
+def _differences(got: np.ndarray, want: np.ndarray) -> str:
+    with np.errstate(all="ignore"):
+        wrong = np.asarray((got != want) & ((got == got) | (want == want)))
+        return symptoms.describe(got, want, wrong, np.unravel_index(np.argmax(wrong), wrong.shape))

@@ -1,0 +1,133 @@
+"""A network's hold on one backend, which backend `auto` means, and when it gives way to the CPU."""
+
+from __future__ import annotations
+
+import os
+import warnings
+import weakref
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+from dualnet.backend import Device
+from dualnet.discovery import backend_class
+from dualnet.errors import BackendError, DualnetWarning
+from dualnet.options import Options
+from dualnet.program import Program
+from dualnet.runner import Runner
+from dualnet.selection import Selector
+from dualnet.shortcut import Shortcuts
+from dualnet.text import printable
+
+if TYPE_CHECKING:
+    from dualnet.check.guard import Guard
+
+_engines: weakref.WeakSet[Engine] = weakref.WeakSet()
+_held_over_fork: list[Any] = []
+_reported: set[str] = set()
+
+
+class Engine:
+    """Use it in a `with` block. Once retired, it is freed by whoever leaves it last, so no run loses its memory."""
+
+    def __init__(self, options: Options, model: Any, program: Program) -> None:
+        self.options, self.model, self.program = options, model, program
+        self.runner = Runner(Selector(options))
+        self.backend = self.runner.selector.backend
+        self.shortcuts = Shortcuts(program)
+        on_host = options.backend in ("cpu", "reference")
+        self._guarded = options.crosscheck == "always" or (options.crosscheck == "first" and not on_host)
+        self._guard: Guard | None = None
+        self._users: list[None] = []  # appending and popping are atomic, and cheaper than a lock
+        self._unfreed = [None]
+        self.retired = False
+        _engines.add(self)
+
+    @property
+    def guard(self) -> Guard:
+        if self._guard is None:
+            from dualnet.check.guard import Guard
+
+            with self.runner.planning:
+                self._guard = self._guard or Guard(self.runner, self.model, self.program)
+        return self._guard
+
+    def run(self, feeds: Any, live: Mapping[str, Any]) -> list[Any]:
+        """The long way, which leaves a shortcut for the next feeds like these if it can."""
+        results = self.guard.run(live) if self._guarded else self.runner.run(self.program, live)
+        if self.shortcuts.could_serve(feeds):
+            plan = self.runner.only_plan(self.program, live)
+            if plan is not None and (not self._guarded or plan in self.guard.trusted):
+                self.shortcuts.add(feeds, plan)
+        return results
+
+    def __enter__(self) -> Engine:
+        self._users.append(None)
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._users.pop()
+        if self.retired and not self._users:
+            self._free()
+
+    def retire(self) -> None:
+        with self:
+            self.retired = True
+
+    def _free(self) -> None:
+        try:
+            self._unfreed.pop()
+        except IndexError:
+            return
+        if self._guard is not None:
+            self._guard.close()
+        self.runner.close()
+        self.model, self.program = None, Program((), (), {})
+        self._guard, self.shortcuts = None, Shortcuts(self.program)
+
+    def locks(self) -> list[Any]:
+        return [self.runner.planning, *([self._guard.lock] if self._guard else [])]
+
+
+def resolve_auto(options: Options) -> tuple[Options, str | None]:
+    """The options with `auto` spelled out, and why that is not a GPU if it is not. A CPU's OpenCL driver is no GPU."""
+    if options.backend != "auto":
+        return options, None
+    if options.device is not None:
+        return options.on(options.device.backend if isinstance(options.device, Device) else "opencl"), None
+    try:
+        devices = backend_class("opencl").gpus()
+    except BackendError as error:
+        devices = [Device("opencl", "none", "none", problem=str(error), broken=True)]
+    if any(not device.problem for device in devices):
+        return options.on("opencl"), None
+    failure = next((device for device in devices if device.broken or device.type == "gpu"), None)
+    if failure is None:
+        return options.on_cpu(), "".join(["there is no GPU", *(f" ({device.problem})" for device in devices)])
+    reason = f"OpenCL is not usable: {failure.problem}"
+    if options.strict:
+        raise BackendError(f"{reason}; strict=True forbids running on the CPU instead")
+    if reason not in _reported:
+        _reported.add(reason)
+        warn_of_fallback(reason)
+    return options.on_cpu(), reason
+
+
+def warn_of_fallback(reason: str) -> None:
+    warnings.warn(f"running on the CPU, because {printable(reason)}", DualnetWarning, stacklevel=4)
+
+
+def _before_fork() -> None:
+    """Wait for whatever is being planned or checked: the child would inherit its locks, and the compiler's, held."""
+    for engine in list(_engines):
+        for lock in engine.locks():
+            lock.acquire()
+            _held_over_fork.append(lock)
+
+
+def _after_fork() -> None:
+    while _held_over_fork:
+        _held_over_fork.pop().release()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(before=_before_fork, after_in_parent=_after_fork, after_in_child=_after_fork)
