@@ -1,0 +1,121 @@
+"""Writes the functions through which a kernel reads and writes a tensor, whatever its type, strides and storage."""
+
+from __future__ import annotations
+
+from functools import lru_cache
+from typing import NamedTuple
+
+import numpy as np
+
+from dualnet.expr import F16
+from dualnet_opencl.expressions import c_type
+
+_IMAGE_COORDINATES = {
+    "image_buffer": "at",
+    "texture_2d": "plane_coordinates(at, n.{0}_row_shift)",
+    "texture_3d": "volume_coordinates(at, n.{0}_row_shift, n.{0}_layer_shift)",
+    "texture_array": "volume_coordinates(at, n.{0}_row_shift, n.{0}_layer_shift)",
+}
+
+
+class Access(NamedTuple):
+    """All that shapes a tensor's accessor. Sizes and strides do not: they are fields of the argument `n`."""
+
+    name: str
+    dtype: np.dtype
+    storage: str
+    writes: bool
+    loops: tuple[int, ...]
+    """How many nested strides each coordinate walks."""
+    lanes: int
+    aligned: bool | None
+    """Whether the lanes can move as one vector. None leaves that to the field `NAME_aligned`."""
+
+
+def coordinates(count: int, prefix: str = "") -> str:
+    return ", ".join(f"{prefix}i{index}" for index in range(count))
+
+
+@lru_cache(maxsize=4096)
+def accessor(access: Access) -> str:
+    """`NAME_at(i0, ...)`, the place of an element, and `NAME_load(i0, ...)` or `NAME_store(value, i0, ...)`."""
+    name, count = access.name, len(access.loops)
+    names, declared = coordinates(count), coordinates(count, "int ")
+    terms = [
+        f"(uint)(i{index}) * n.{name}_stride{index}"
+        if loop == 0
+        else f"(uint)divide(i{index}, n.{name}_size{index}_{loop}) * n.{name}_jump{index}_{loop}"
+        for index, loops in enumerate(access.loops)
+        for loop in range(loops)
+    ]
+    body = _on_buffer(access) if access.storage == "buffer" else _on_image(access)
+    vector = c_type(access.dtype, access.lanes)
+    if access.writes:
+        head = f"void store_{name}(PARAMETERS, {vector} value, {declared})"
+        macro = f"{name}_store(value, {names}) store_{name}(ARGUMENTS, value, {names})"
+    else:
+        head = f"{vector} load_{name}(PARAMETERS, {declared})"
+        macro = f"{name}_load({names}) load_{name}(ARGUMENTS, {names})"
+    lines = "".join(f"    {line}\n" for line in body)
+    place = f"#define {name}_at({names}) ((int)({' + '.join(terms) or 0}))\n"
+    return f"{place}INLINE {head} {{\n{lines}}}\n#define {macro}\n"
+
+
+def _place(access: Access, last: str = "{}") -> str:
+    """The call of `NAME_at`, with the last coordinate put through a format."""
+    *outer, inner = coordinates(len(access.loops)).split(", ")
+    return f"{access.name}_at({', '.join([*outer, last.format(inner)])})"
+
+
+def _on_buffer(access: Access) -> list[str]:
+    name, lanes, vector = access.name, access.lanes, c_type(access.dtype, access.lanes)
+
+    def move(place: str, value: str, width: int) -> str:
+        if access.dtype == F16:
+            function = f"half{width if width > 1 else ''}"
+            return (
+                f"store_{function}({value}, {name} + {place})"
+                if access.writes
+                else f"load_{function}({name} + {place})"
+            )
+        pointer = f"(global {'' if access.writes else 'const '}{vector} *)" if width > 1 else ""
+        return f"*{pointer}({name} + {place})" + f" = {value}" * access.writes
+
+    whole = f"{'' if access.writes else 'return '}{move(_place(access), 'value', lanes)};"
+    if lanes == 1 or access.aligned:
+        return [whole]
+    lines = [] if access.aligned is False else [f"if (n.{name}_aligned) {{ {whole}{' return;' * access.writes} }}"]
+    lines += [] if access.writes else [f"{vector} value = 0;"]
+    for lane in range(lanes):
+        one = move(_place(access, f"{{}} + {lane}"), f"value.s{lane}", 1)
+        guard = f"if (i{len(access.loops) - 1} + {lane} < n.{name}_extent) " if lane else ""
+        lines.append(f"{guard}{one if access.writes else f'value.s{lane} = {one}'};")
+    return lines if access.writes else [*lines, "return value;"]
+
+
+def _on_image(access: Access) -> list[str]:
+    name, feature = access.name, f"i{len(access.loops) - 1}"
+    where = _IMAGE_COORDINATES[access.storage].format(name)
+    lines = [f"int at = {_place(access, '{} >> 2')};"]
+    if not access.writes:
+        texel = f"read_imagef({name}, {where})"
+        return [*lines, f"return {texel if access.lanes == 4 else f'lane_of({texel}, {feature} & 3)'};"]
+    if access.dtype == F16:
+        lines.append("value = round_half_float4(value);")  # a driver may round toward zero by itself
+    return [*lines, f"write_imagef({name}, {where}, first_lanes(value, n.{name}_extent - {feature}));"]
+
+
+@lru_cache(maxsize=4096)
+def finisher(operands: tuple[np.dtype, ...], core: np.dtype | None, result: np.dtype, count: int, lanes: int) -> str:
+    """`finish(value, i0, ...)`, which stores what `expression` makes of the value. Without a core it has no value."""
+    names = coordinates(count)
+    loads = [f"    {c_type(dtype, lanes)} x{i} = operand{i}_load({names});\n" for i, dtype in enumerate(operands)]
+    vectors = ["value"] * (core is not None) + [f"x{index}" for index in range(len(operands))]
+    suffixes = [f".s{lane}" for lane in range(lanes)] if lanes > 1 else [""]
+    calls = ", ".join(f"expression(n{''.join(f', {x}{suffix}' for x in vectors)})" for suffix in suffixes)
+    declared, passed = ("", "") if core is None else (f"{c_type(core, lanes)} value, ", "value, ")
+    return (
+        f"INLINE void finish_lanes(PARAMETERS, {declared}{coordinates(count, 'int ')}) {{\n{''.join(loads)}"
+        f"    output_store(({c_type(result, lanes)})({calls}), {names});\n}}\n"
+        f"#define finish({passed}{names}) finish_lanes(ARGUMENTS, {passed}{names})\n"
+    )

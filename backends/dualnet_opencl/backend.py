@@ -1,0 +1,64 @@
+"""The backend protocol, on OpenCL."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
+
+from dualnet.backend import Backend, Device, Executable, Kernel
+from dualnet.constant import WeightStore
+from dualnet.graph import Graph, Node, Op
+from dualnet.options import Options
+from dualnet.tensor import Memory, on_host
+from dualnet_opencl import devices, registry
+
+
+class OpenCL(Backend):
+    """pyopencl is imported only once a device is opened: `auto` lists devices in processes that never use one."""
+
+    name = "opencl"
+
+    def __init__(self, options: Options) -> None:
+        super().__init__(options)
+        found = devices.choose(options.device)
+        self.device = devices.describe(found)
+        self.target = replace(found.target, storage=options.storage)
+
+        from dualnet_opencl.executable import Resources
+        from dualnet_opencl.runtime import open_runtime
+        from dualnet_opencl.workspace import WorkspacePool
+
+        self.runtime = open_runtime(found)
+        pool = WorkspacePool(self.runtime)
+        self._resources = Resources(self.runtime, self.target, options.limits, options.optimize, WeightStore(), pool)
+
+    @classmethod
+    def devices(cls) -> list[Device]:
+        return devices.list_devices()
+
+    @classmethod
+    def gpus(cls) -> list[Device]:
+        return devices.list_devices("gpu")
+
+    def implements(self, op: Op) -> bool:
+        return bool(registry.families(op))
+
+    def fuses(self, node: Node) -> bool:
+        return any(family.fuses for family in registry.families(node.op))
+
+    def kernels(self, node: Node) -> Iterable[Kernel]:
+        return registry.variants(node, self.target)
+
+    def compile(self, graph: Graph, kernels: Mapping[Node, Kernel]) -> Executable:
+        from dualnet_opencl.executable import ClExecutable
+
+        return ClExecutable(self._resources, graph, kernels)
+
+    def upload(self, memory: Memory) -> Memory:
+        if getattr(memory, "runtime", None) is self.runtime:
+            return memory
+        return self.runtime.upload(on_host(memory))
+
+    def close(self) -> None:
+        self._resources.workspaces.clear()
+        self.runtime.drop_spares()

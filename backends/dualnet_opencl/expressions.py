@@ -1,0 +1,111 @@
+"""Renders an elementwise expression as an OpenCL C function. Literals are arguments, so their values share code."""
+
+from __future__ import annotations
+
+from functools import lru_cache
+
+import numpy as np
+
+from dualnet.expr import BOOL, Expr, Instruction, compute_dtype
+
+_INTEGERS = {1: "char", 2: "short", 4: "int", 8: "long"}
+_FLOATS = {2: "half", 4: "float", 8: "double"}
+
+_ANY_TYPE = {
+    "eq": "{0} == {1}",
+    "ne": "{0} != {1}",
+    "lt": "{0} < {1}",
+    "le": "{0} <= {1}",
+    "where": "{0} ? {1} : {2}",
+    "and": "{0} & {1}",
+    "or": "{0} | {1}",
+    "xor": "{0} ^ {1}",
+}
+_ON_FLOATS = _ANY_TYPE | {  # the other ops have OpenCL's own names
+    "add": "{0} + {1}",
+    "sub": "{0} - {1}",
+    "mul": "{0} * {1}",
+    "div": "{0} / {1}",
+    "mod": "fmod({0}, {1})",
+    "min": "least_{type}({0}, {1})",
+    "max": "greatest_{type}({0}, {1})",
+    "neg": "-{0}",
+    "abs": "fabs({0})",
+    "sign": "{0} > 0 ? 1 : {0} < 0 ? -1 : {0} == 0 ? 0 : {0}",
+    "round_half": "round_half_{type}({0})",
+    "logistic": "1 / (1 + exp(-{0}))",
+}
+_ON_UNSIGNED = _ANY_TYPE | {  # sums are taken unsigned, where they wrap; signed overflow is undefined
+    "add": "({wide}){0} + ({wide}){1}",
+    "sub": "({wide}){0} - ({wide}){1}",
+    "mul": "({wide}){0} * ({wide}){1}",
+    "div": "{1} == 0 ? 0 : {0} / {1}",
+    "mod": "{1} == 0 ? 0 : {0} % {1}",
+    "min": "min({0}, {1})",
+    "max": "max({0}, {1})",
+    "neg": "-({wide}){0}",
+    "abs": "abs({0})",
+    "sign": "({0} > 0) - ({0} < 0)",
+    "not": "~{0}",
+    "shl": "({wide}){0} << ({1} & {top_bit})",
+    "shr": "{0} >> ({1} & {top_bit})",
+}
+_ON_SIGNED = _ON_UNSIGNED | {  # the lowest number over -1 traps on a CPU
+    "div": "{1} == 0 ? 0 : {1} == -1 ? ({type})-({wide}){0} : {0} / {1}",
+    "mod": "{1} == 0 || {1} == -1 ? 0 : {0} % {1}",
+}
+_TEMPLATES = {"f": _ON_FLOATS, "u": _ON_UNSIGNED, "i": _ON_SIGNED, "b": _ANY_TYPE | {"not": "!{0}"}}
+
+
+@lru_cache
+def stored_type(dtype: np.dtype) -> str:
+    if dtype.kind == "f":
+        return _FLOATS[dtype.itemsize]
+    return ("" if dtype.kind == "i" else "u") + _INTEGERS[dtype.itemsize]
+
+
+def c_type(dtype: np.dtype, lanes: int = 1) -> str:
+    """The type in which kernels hold values of `dtype`."""
+    return stored_type(compute_dtype(dtype)) + (str(lanes) if lanes > 1 else "")
+
+
+def literal_words(expr: Expr) -> list[int]:
+    """The bits of the literals, for the fields `literal0`, `literal1` and so on. A 64-bit one takes two."""
+    content = b"".join(np.array(step.value, step.dtype).tobytes().ljust(4, b"\0") for step in expr.literals)
+    return np.frombuffer(content, np.uint32).tolist()
+
+
+@lru_cache(maxsize=4096)
+def render(structure: Expr, operand_types: tuple[np.dtype, ...]) -> str:
+    """The function `expression(n, x0, x1, ...)`, for an `Expr.structure`."""
+    lines, word = [], 0
+    for position, step in enumerate(structure.instructions):
+        kind = c_type(step.dtype)
+        if step.op == "operand":
+            text = f"x{int(step.value)}"
+        elif step.op == "literal":
+            wide = step.dtype.itemsize == 8
+            bits = f"upsample(n.literal{word + 1}, n.literal{word})" if wide else f"n.literal{word}"
+            text = f"as_{kind}({bits})" if step.dtype.kind == "f" else bits
+            word += 1 + wide
+        else:
+            text = _operation(step, structure.instructions[step.args[-1]].dtype)
+        lines.append(f"    {kind} t{position} = ({kind})({text});\n")
+    parameters = "".join(f", {c_type(dtype)} x{index}" for index, dtype in enumerate(operand_types))
+    head = f"INLINE {c_type(structure.dtype)} expression(Sizes n{parameters})"
+    return f"{head} {{\n{''.join(lines)}    return t{len(lines) - 1};\n}}\n"
+
+
+def _operation(step: Instruction, argument_type: np.dtype) -> str:
+    arguments = [f"t{index}" for index in step.args]
+    if step.op == "cast":
+        (x,) = arguments
+        if step.dtype == BOOL:
+            return f"{x} != 0"
+        saturates = argument_type.kind == "f" and step.dtype.kind != "f"
+        return f"isnan({x}) ? 0 : convert_{c_type(step.dtype)}_sat({x})" if saturates else x
+    template = _TEMPLATES[argument_type.kind].get(step.op) or f"{step.op}({', '.join(arguments)})"
+    bits = 8 * argument_type.itemsize
+    return template.format(
+        *arguments, type=c_type(argument_type), wide="ulong" if bits == 64 else "uint", top_bit=bits - 1
+    )

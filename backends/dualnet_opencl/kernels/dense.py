@@ -1,0 +1,59 @@
+"""Matrix products that tiles do not suit: a few rows against constant weights, and types other than floats."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from dualnet.graph import Node
+from dualnet.ops.elementwise import unfuse
+from dualnet.ops.matmul import MatMul
+from dualnet.schedule import Task
+from dualnet_opencl.kernels.products import demands, extent_of, multiplies_floats, product_of
+from dualnet_opencl.launch import Launch, ceil_div
+from dualnet_opencl.registry import Variant, family
+from dualnet_opencl.target import Target
+from dualnet_opencl.tensors import Result
+
+_FEW_ROWS = 4
+_VECTORS = 2
+"""Vectors of four columns to a work-group of `fully_connected`."""
+
+
+@family(MatMul, fuses=True, priority=2)
+def offer_fully_connected(node: Node, target: Target) -> Iterator[Variant]:
+    left, weights = unfuse(node)[1]
+    # A sequence stays with the tiles however short it is, so that a new length compiles nothing.
+    if multiplies_floats(node) and weights.constant and left.rank == weights.rank == 2 and left.shape[0] <= _FEW_ROWS:
+        yield Variant(name="fully_connected", emit=_fully_connected, **demands(node, target))
+
+
+def _fully_connected(task: Task, target: Target) -> Iterator[Launch]:
+    product = product_of(task, target)
+    blocks = ceil_div(product.extent.columns, 4 * _VECTORS)
+    launch = Launch("fully_connected", target)
+    launch.define(VECTORS=_VECTORS, CHUNK=product.chunk)
+    launch.read("left", *product.left, 4)
+    launch.read("right", *product.right, 4)
+    launch.result(product.result, product.result_groups, 4)
+    launch.sizes(columns=product.extent.columns, depth=product.extent.depth)
+    launch.divisors(rows=product.extent.rows)
+    yield launch.over_groups(blocks * product.extent.rows, max(target.group, 4 * _VECTORS))
+
+
+@family(MatMul, fuses=True, priority=-1)
+def offer_plain(node: Node, target: Target) -> Iterator[Variant]:
+    yield Variant(name="matmul_plain", emit=_plain)
+
+
+def _plain(task: Task, target: Target) -> Iterator[Launch]:
+    result, (left, right) = Result.of(task), task.inputs[:2]
+    *batch, rows, columns = result.output.shape
+    groups = [range(len(batch)), [len(batch)], [len(batch) + 1]]
+    launch = Launch("matmul_plain", target, stable_alignment=False)
+    launch.computes_in(left.dtype, 4)
+    launch.read("left", left.broadcast((*batch, *left.shape[-2:])), groups)
+    launch.read("right", right.broadcast((*batch, *right.shape[-2:])), groups, 4)
+    launch.result(result, groups, 4)
+    launch.sizes(depth=extent_of(task.node).depth)
+    launch.divisors(vectors=ceil_div(columns, 4), rows=rows)
+    yield launch.over(task.node.output.size // columns * ceil_div(columns, 4))

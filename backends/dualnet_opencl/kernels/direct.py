@@ -1,0 +1,78 @@
+"""Convolutions without tiles: depthwise ones, and the general kernel that takes any type and any groups."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from functools import partial
+
+from dualnet.graph import Node
+from dualnet.ops.convolution import Conv
+from dualnet.ops.elementwise import unfuse
+from dualnet.schedule import Task
+from dualnet.strides import Arrangement
+from dualnet_opencl.kernels.pooling import feature_lanes
+from dualnet_opencl.kernels.windows import describe_window, is_planar, over_pixels
+from dualnet_opencl.launch import Launch
+from dualnet_opencl.registry import Variant, family
+from dualnet_opencl.target import Target
+from dualnet_opencl.tensors import CHANNELS_LAST, PIXELS, Result, placement
+
+_FEATURES_LAST = Arrangement(((2,), (3,), (1,), (0,)))
+_WEIGHT_GROUPS = ((2,), (3,), (1,), (0,))
+_MAX_UNROLLED_SPAN = 9
+_BUSY_ITEMS_PER_UNIT = 1024
+
+
+def _is_depthwise(node: Node) -> bool:
+    op, (x, _), _, _ = unfuse(node)
+    return isinstance(op, Conv) and 1 < op.groups == x.shape[1] == node.output.shape[1]
+
+
+@family(Conv, fuses=True, when=is_planar, priority=2)
+def offer_depthwise(node: Node, target: Target) -> Iterator[Variant]:
+    op = unfuse(node)[0]
+    assert isinstance(op, Conv)
+    if not _is_depthwise(node) or max(op.window.span) > _MAX_UNROLLED_SPAN or op.window.stride[1] > 2:
+        return
+    wishes = placement(node, target, [CHANNELS_LAST, _FEATURES_LAST], CHANNELS_LAST)
+    plenty = node.output.size // (8 * _BUSY_ITEMS_PER_UNIT * target.compute_units)
+    for run in (2, 4, 1) if target.type == "cpu" else (4, 2, 1) if plenty >= 4 else (2, 1, 4) if plenty else (1, 2, 4):
+        yield Variant(name=f"depthwise_{run}", emit=partial(_depthwise, run), **wishes)
+
+
+def _depthwise(run: int, task: Task, target: Target) -> Iterator[Launch]:
+    op, lanes = unfuse(task.node)[0], feature_lanes(task.inputs[0], target)
+    assert isinstance(op, Conv)
+    window, launch = op.window, _convolution_launch("depthwise", task, target, lanes, lanes)
+    launch.define(RUN=run, WINDOW_X=window.size[1], STRIDE_X=window.stride[1], DILATION_X=window.dilation[1])
+    launch.define(WINDOW_Y=window.size[0], UNROLLED_ROWS=3 if window.size[0] == 3 and target.type == "gpu" else 1)
+    launch.sizes(out_width=task.node.output.shape[3])
+    yield over_pixels(launch, task.node.output.shape, lanes, run)
+
+
+@family(Conv, fuses=True, when=is_planar, priority=-1)
+def offer_direct(node: Node, target: Target) -> Iterator[Variant]:
+    wishes = placement(node, target, [CHANNELS_LAST, _FEATURES_LAST], CHANNELS_LAST)
+    yield Variant(name="conv_direct", emit=_direct, **wishes)
+
+
+def _direct(task: Task, target: Target) -> Iterator[Launch]:
+    op, weights, depthwise = unfuse(task.node)[0], task.inputs[1], _is_depthwise(task.node)
+    assert isinstance(op, Conv)
+    launch = _convolution_launch("conv_direct", task, target, 4 if depthwise else 1, 4)
+    launch.define(DEPTHWISE=depthwise)
+    launch.sizes(channels=weights.shape[1], last_feature=weights.shape[0] - 1)
+    launch.divisors(group_features=weights.shape[0] // op.groups)
+    yield over_pixels(launch, task.node.output.shape, 4)
+
+
+def _convolution_launch(name: str, task: Task, target: Target, input_lanes: int, lanes: int) -> Launch:
+    op, (x, weights) = unfuse(task.node)[0], task.inputs[:2]
+    assert isinstance(op, Conv)
+    launch = Launch(name, target)
+    launch.computes_in(x.dtype, lanes)
+    launch.read("input", x, PIXELS, input_lanes)
+    launch.read("weights", weights, _WEIGHT_GROUPS, lanes)
+    launch.result(Result.of(task), PIXELS, lanes)
+    describe_window(launch, op.window, x.shape[2:])
+    return launch

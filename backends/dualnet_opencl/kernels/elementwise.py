@@ -1,0 +1,67 @@
+"""Elementwise expressions, and the copies that the scheduler inserts."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Sequence
+
+from dualnet.expr import Expr
+from dualnet.graph import Node
+from dualnet.ops.elementwise import Map, copy_op
+from dualnet.schedule import Task
+from dualnet.strides import View
+from dualnet_opencl.images import in_image
+from dualnet_opencl.launch import Launch, ceil_div
+from dualnet_opencl.registry import Variant, family
+from dualnet_opencl.target import Target
+from dualnet_opencl.tensors import Result, as_bits, walking_order
+
+_LANES = 4
+
+
+@family(Map)
+def offer(node: Node, target: Target) -> Iterator[Variant]:
+    image = in_image(node.output, target)
+    reads = [in_image(x, target) if x.shape == node.output.shape and (image or x.node) else None for x in node.inputs]
+    storage = target.storage if image or any(reads) else "buffer"
+    yield Variant(name="map", storage=storage, reads=reads, writes=[image], emit=_emit)
+
+
+def copier(node: Node, source: View, destination: View) -> Variant:
+    storage = source.storage if destination.storage == "buffer" else destination.storage
+    name = "copy" if storage == "buffer" else "from_image" if destination.storage == "buffer" else "to_image"
+    return Variant(name=name, storage=storage, emit=_emit)
+
+
+def _emit(task: Task, target: Target) -> Iterator[Launch]:
+    op, (output,) = task.node.op, task.outputs
+    assert isinstance(op, Map)
+    operands = [view.broadcast(output.shape) for view in task.inputs]
+    if op.expr == copy_op(op.dtype).expr:
+        yield copy_launch(operands[0], output, target)
+    else:
+        yield _map_launch(op.expr, operands, output, target)
+
+
+def copy_launch(source: View, destination: View, target: Target) -> Launch:
+    source, destination = as_bits([source, destination])
+    return _map_launch(copy_op(destination.dtype).expr, [source], destination, target)
+
+
+def _map_launch(expr: Expr, operands: Sequence[View], output: View, target: Target) -> Launch:
+    outer, inner = _rows_and_columns(output, operands)
+    rows, columns = (math.prod(output.shape[axis] for axis in axes) for axes in (outer, inner))
+    launch = Launch("map", target, stable_alignment=False)
+    launch.result(Result(output, expr, tuple(operands)), [outer, inner], _LANES, valueless=True)
+    launch.divisors(vectors=ceil_div(columns, _LANES))
+    return launch.over(rows * ceil_div(columns, _LANES))
+
+
+def _rows_and_columns(output: View, operands: Sequence[View]) -> tuple[Sequence[int], Sequence[int]]:
+    """The columns are as many of the output's fastest axes as every tensor walks with one stride."""
+    views = [output, *operands]
+    if any(view.storage != "buffer" for view in views):
+        return (0, *range(2, len(output.shape))), (1,)
+    order = walking_order(output)
+    first = next(i for i in range(len(order) + 1) if all(view.stride_of(order[i:]) is not None for view in views))
+    return order[:first] or (), order[first:]

@@ -1,0 +1,25 @@
+// One row against packed weights, which are read once, so that their bandwidth sets the time.
+// A group takes 4 * VECTORS columns, and deals the inputs, four at a time, to SHARES running sums for each.
+
+#define WIDTH (4 * VECTORS)
+#define SHARES (GROUP / WIDTH)
+
+KERNEL(fully_connected) {
+    local float4 shares[SHARES][VECTORS];
+    int item = get_local_id(0), block = get_group_id(0), row = peel(&block, n.rows);
+    int column = min(block * WIDTH + item % WIDTH, n.columns - 1);
+    float sum = 0;
+#pragma unroll 4
+    for (uint k = item / WIDTH * 4; k < n.depth; k += 4 * SHARES) {
+        float4 products = left_load(0, row, k) * right_load(0, column, k / CHUNK, k % CHUNK);
+        sum += (products.x + products.y) + (products.z + products.w);
+    }
+    ((local float *)shares)[item] = sum;
+    for (int left_over = SHARES / 2; left_over > 0; left_over /= 2) {
+        sync_group();
+        if (item < left_over * VECTORS) shares[item / VECTORS][item % VECTORS] += shares[item / VECTORS + left_over][item % VECTORS];
+    }
+    sync_group();
+    column = block * WIDTH + 4 * item;
+    if (item < VECTORS && column < n.columns) finish(shares[0][item], 0, row, column);
+}

@@ -1,0 +1,82 @@
+"""Gathering and padding."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+
+import numpy as np
+
+from dualnet.backend import Refusal
+from dualnet.expr import convert
+from dualnet.graph import Node
+from dualnet.ops.movement import Gather, Pad, out_of_range
+from dualnet.schedule import Task
+from dualnet_opencl.launch import Launch, ceil_div
+from dualnet_opencl.registry import Variant, family
+from dualnet_opencl.target import Target
+from dualnet_opencl.tensors import as_bits, walking_order
+
+_PAD_COORDINATES = 5
+
+
+@family(Gather)
+def offer_gather(node: Node, target: Target) -> Iterator[Variant]:
+    yield Variant(name="gather", emit=_gather)
+
+
+def _gather(task: Task, target: Target) -> Iterator[Launch]:
+    op, indices = task.node.op, task.inputs[1]
+    assert isinstance(op, Gather)
+    data, output = as_bits([task.inputs[0], task.outputs[0]])
+    axis, size, picked = op.axis, data.shape[op.axis], len(indices.shape)
+    vectors = ceil_div(math.prod(data.shape[axis + 1 :]), 4)
+    launch = Launch("gather", target, stable_alignment=False)
+    launch.read("data", data, [range(axis), [axis], range(axis + 1, len(data.shape))], 4)
+    launch.read("indices", indices, [range(picked)])
+    launch.write(
+        "output", output, [range(axis), range(axis, axis + picked), range(axis + picked, len(output.shape))], 4
+    )
+    launch.sizes(choices=size)
+    launch.divisors(vectors=vectors, picks=math.prod(indices.shape))
+    launch.may_fail(out_of_range(size))
+    yield launch.over(math.prod(output.shape[: axis + picked]) * vectors)
+
+
+@family(Pad)
+def offer_pad(node: Node, target: Target) -> Iterator[Variant]:
+    assert isinstance(node.op, Pad)
+    if sum(map(any, zip(node.op.before, node.op.after, strict=True))) >= _PAD_COORDINATES:
+        raise Refusal(f"it pads more than {_PAD_COORDINATES - 1} axes")
+    yield Variant(name="pad", emit=_pad)
+
+
+def _pad(task: Task, target: Target) -> Iterator[Launch]:
+    op = task.node.op
+    assert isinstance(op, Pad)
+    data, output = as_bits([task.inputs[0], task.outputs[0]])
+    groups: list[list[int]] = [[]]  # each padded axis, with the unpadded ones inside it
+    for axis in walking_order(output):
+        if op.before[axis] or op.after[axis]:
+            groups.append([])
+        groups[-1].append(axis)
+    groups = [[]] * (_PAD_COORDINATES - len(groups)) + groups
+    launch = Launch("pad", target)
+    launch.computes_in(output.dtype)
+    launch.read("data", data, groups)
+    launch.write("output", output, groups)
+    for index, axes in enumerate(groups):
+        inner = math.prod(output.shape[axis] for axis in axes[1:])
+        before, count, total = (
+            sizes[axes[0]] if axes else unit for sizes, unit in ((op.before, 0), (data.shape, 1), (output.shape, 1))
+        )
+        launch.sizes(**{f"before{index}": before * inner, f"count{index}": count * inner})
+        launch.divisors(**{f"total{index}": total * inner})
+    fill = convert(np.asarray(op.value), task.outputs[0].dtype)
+    fill = fill.astype(np.float32) if output.dtype.kind == "f" else fill
+    low, high = np.frombuffer(fill.tobytes().ljust(8, b"\0"), np.int32).tolist()
+    launch.sizes(fill_low=low, fill_high=high)
+    launch.define(
+        FILL="as_float(n.fill_low)" if output.dtype.kind == "f" else "upsample(n.fill_high, (uint)n.fill_low)"
+    )
+    yield launch.over(math.prod(output.shape))

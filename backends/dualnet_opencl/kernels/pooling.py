@@ -1,0 +1,76 @@
+"""Pooling and resampling."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from dualnet.expr import F16
+from dualnet.graph import Node
+from dualnet.ops.elementwise import unfuse
+from dualnet.ops.pooling import Pool, Resample
+from dualnet.schedule import Task
+from dualnet.strides import View
+from dualnet_opencl.expressions import c_type
+from dualnet_opencl.kernels.windows import describe_window, is_planar, over_pixels
+from dualnet_opencl.launch import Launch
+from dualnet_opencl.registry import Variant, family
+from dualnet_opencl.target import Target
+from dualnet_opencl.tensors import CHANNELS_LAST, PIXELS, Result, placement
+
+_MAX_UNROLLED_WINDOW = 3
+
+
+def extreme(dtype: np.dtype, highest: bool) -> str:
+    """The C constant that no value of the type exceeds, or falls below."""
+    if dtype.kind == "f":
+        return "INFINITY" if highest else "(-INFINITY)"
+    if dtype.kind == "i" or (highest and dtype.kind == "u"):
+        return f"{c_type(dtype).upper().replace('SHORT', 'SHRT')}_{'MAX' if highest else 'MIN'}"
+    return str(int(highest))
+
+
+def feature_lanes(view: View, target: Target) -> int:
+    """As many features as fill 16 bytes, which is what a GPU loads best."""
+    return 8 if view.dtype == F16 and view.shape[1] % 8 == 0 and target.storage == "buffer" else 4
+
+
+@family(Pool, fuses=True, when=is_planar)
+def offer_pool(node: Node, target: Target) -> Iterator[Variant]:
+    yield Variant(name="pool", emit=_pool, **placement(node, target, [CHANNELS_LAST], CHANNELS_LAST))
+
+
+def _pool(task: Task, target: Target) -> Iterator[Launch]:
+    op, x = unfuse(task.node)[0], task.inputs[0]
+    assert isinstance(op, Pool)
+    lanes, (height, width) = feature_lanes(x, target), x.shape[2:]
+    launch = Launch("pool", target)
+    launch.computes_in(x.dtype, lanes)
+    launch.define(MAXIMUM=op.mode == "max", LOWEST=extreme(x.dtype, highest=False))
+    if op.mode == "max" and target.type == "gpu" and max(op.window.size) <= _MAX_UNROLLED_WINDOW:
+        launch.define(WINDOW_Y=op.window.size[0], WINDOW_X=op.window.size[1])
+    launch.read("input", x, PIXELS, lanes)
+    launch.result(Result.of(task), PIXELS, lanes)
+    describe_window(launch, op.window, (height, width))
+    launch.sizes(
+        counts_padding=op.mode == "average", end_y=height + op.window.after[0], end_x=width + op.window.after[1]
+    )
+    yield over_pixels(launch, task.outputs[0].shape, lanes)
+
+
+@family(Resample, fuses=True)
+def offer_resample(node: Node, target: Target) -> Iterator[Variant]:
+    yield Variant(name="resample", emit=_resample, **placement(node, target, [CHANNELS_LAST], CHANNELS_LAST))
+
+
+def _resample(task: Task, target: Target) -> Iterator[Launch]:
+    x, *tables = task.inputs[:5]
+    launch = Launch("resample", target)
+    launch.computes_in(x.dtype, 4)
+    launch.read("input", x, PIXELS, 4)
+    for name, table in zip(("rows", "row_weights", "columns", "column_weights"), tables, strict=True):
+        launch.pointer(name, table)
+    launch.result(Result.of(task), PIXELS, 4)
+    launch.sizes(row_taps=tables[0].shape[1], column_taps=tables[2].shape[1])
+    yield over_pixels(launch, task.outputs[0].shape, 4)

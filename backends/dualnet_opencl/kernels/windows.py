@@ -1,0 +1,29 @@
+"""What the kernels that slide a window over an image share."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from dualnet.graph import Shape
+from dualnet.ops.window import Window
+from dualnet_opencl.launch import Launch, ceil_div
+
+
+def is_planar(op: Any) -> bool:
+    """Windows over one axis or three are decomposed into ones over two."""
+    return bool(op.window.rank == 2)
+
+
+def describe_window(launch: Launch, window: Window, image: Shape) -> None:
+    """The sizes `height`, `width`, and `window_y`, `stride_y`, `dilation_y` and `before_y` with their twins for x."""
+    launch.sizes(height=image[0], width=image[1])
+    fields = {"window": window.size, "stride": window.stride, "dilation": window.dilation, "before": window.before}
+    launch.sizes(**{f"{name}_{axis}": n for name, pair in fields.items() for axis, n in zip("yx", pair, strict=True)})
+
+
+def over_pixels(launch: Launch, shape: Shape, lanes: int, run: int = 1) -> Launch:
+    """A work-item for `lanes` features of `run` pixels of a row, for `my_pixel` in `pixel.cl`."""
+    batch, features, height, width = shape
+    vectors, runs = ceil_div(features, lanes), ceil_div(width, run)
+    launch.divisors(vectors=vectors, runs=runs, out_height=height)
+    return launch.over(batch * height * runs * vectors)

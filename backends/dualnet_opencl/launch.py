@@ -1,0 +1,220 @@
+"""One launch of one kernel: its source, its arguments and its size."""
+
+from __future__ import annotations
+
+import itertools
+import math
+import struct
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from dualnet.errors import DualnetError, UnsupportedError
+from dualnet.strides import View, coalesce
+from dualnet_opencl import sources
+from dualnet_opencl.accessors import Access, accessor, coordinates, finisher
+from dualnet_opencl.expressions import c_type, literal_words, render, stored_type
+from dualnet_opencl.images import IMAGE_TYPES, geometry
+from dualnet_opencl.target import Target
+from dualnet_opencl.tensors import Result
+
+MAX_ELEMENTS = (1 << 31) - (1 << 16)
+"""Kernels index with `int`, and round their sizes up to whole tiles."""
+_WORD = 0xFFFFFFFF
+
+Groups = Sequence[Iterable[int]]
+"""The axes, slowest first, that each of a kernel's coordinates runs over. An empty group ignores its coordinate."""
+
+
+def ceil_div(count: int, step: int) -> int:
+    return -(-count // step)
+
+
+def round_up(count: int, step: int) -> int:
+    return ceil_div(count, step) * step
+
+
+class Launch:
+    """Builds what goes in front of `kernels/NAME.cl`, whose kernel is declared as `KERNEL(NAME)`.
+
+    Whatever is defined makes a program of its own, so anything that follows the input's shape belongs in `sizes`.
+    A helper function takes `PARAMETERS` and is called with `ARGUMENTS` to see what the kernel sees.
+    """
+
+    def __init__(self, name: str, target: Target, body: str = "", stable_alignment: bool = True) -> None:
+        """`body` goes between our declarations and the file.
+
+        Unless `stable_alignment`, whether tensors can move as vectors changes with the input's shape, so the kernel
+        decides that as it runs.
+        """
+        self.name, self.target = name, target
+        self.views: list[View] = []
+        self.build_options: list[str] = []
+        self.error: DualnetError | None = None
+        self.group_size, self.group_count = target.group, 0
+        self._body, self._stable_alignment = body, stable_alignment
+        self._defines: list[str] = []
+        self._parameters: list[tuple[str, str]] = []
+        self._functions: list[str] = []
+        self._fields: list[str] = []
+        self._words: list[int] = []
+        self._offsets: list[tuple[int, View]] = []
+
+    def define(self, **macros: int | str) -> None:
+        self._defines += [f"#define {k} {v if isinstance(v, str) else int(v)}\n" for k, v in macros.items()]
+
+    def sizes(self, **numbers: float) -> None:
+        """Each is `n.NAME` in the kernel: a `float` if it is one here, and otherwise an `int`."""
+        for name, number in numbers.items():
+            if isinstance(number, float | np.floating):
+                with np.errstate(over="ignore"):
+                    self._field("float", name, int(np.float32(number).view(np.uint32)))
+            elif -(1 << 31) <= number < 1 << 31:
+                self._field("int", name, int(number))
+            else:
+                raise UnsupportedError(f"the OpenCL kernel {self.name} cannot count to {number:,} with 32 bits")
+
+    def divisors(self, **numbers: int) -> None:
+        """Each is a `Divisor`, for `divide(i, n.NAME)`, `peel(&i, n.NAME)` and `n.NAME.size`."""
+        for name, size in numbers.items():
+            shift = (size - 1).bit_length()
+            self._field("Divisor", name, size, (((1 << shift) - size) << 32) // size + 1, shift)
+
+    def pointer(self, name: str, view: View, writes: bool = False) -> None:
+        """`NAME` points at the view's first element. It is a macro, so avoid names such as `x`."""
+        kind = f"global {'' if writes else 'const '}{stored_type(view.dtype)} *restrict"
+        self._parameters.append((kind, f"{name}_memory"))
+        self._defines.append(f"#define {name} ({name}_memory + n.{name}_offset)\n")
+        self._offsets.append((len(self._words), view))
+        self._field("uint", f"{name}_offset", 0)
+        self.views.append(view)
+
+    def read(self, name: str, view: View, groups: Groups, lanes: int = 1) -> None:
+        """`NAME_load(i0, i1, ...)` gives an element, with halves as floats. The kernel keeps coordinates in range.
+
+        With `lanes`, it gives a vector along the last coordinate, which must be a multiple of `lanes`; past the end
+        that holds zeros. An image is read along its features. `NAME_at(i0, i1, ...)` is the index from `NAME`.
+        """
+        self._access(name, view, groups, lanes, writes=False)
+
+    def write(self, name: str, view: View, groups: Groups, lanes: int = 1) -> None:
+        """`NAME_store(value, i0, i1, ...)`, likewise. Lanes past the end are dropped."""
+        self._access(name, view, groups, lanes, writes=True)
+
+    def result(self, result: Result, groups: Groups, lanes: int = 1, valueless: bool = False) -> None:
+        """`finish(value, i0, i1, ...)` applies the epilogue, if there is one, and stores to `output`.
+
+        If `valueless`, the expression has no operands but the result's own, and it is `finish(i0, i1, ...)`.
+        """
+        self.write("output", result.output, groups, lanes)
+        if (expr := result.epilogue) is None:
+            names = coordinates(len(groups))
+            self._functions.append(f"#define finish(value, {names}) output_store(value, {names})\n")
+            return
+        for index, view in enumerate(result.operands):
+            self.read(f"operand{index}", view, groups, lanes)
+        for index, word in enumerate(literal_words(expr)):
+            self._field("uint", f"literal{index}", word)
+        types = tuple(view.dtype for view in result.operands)
+        first = (step.dtype for step in expr.instructions if step.op == "operand" and step.value == 0)
+        core = None if valueless else next(first, result.output.dtype)
+        self._functions.append(render(expr.structure, types if core is None else (core, *types)))
+        self._functions.append(finisher(types, core, result.output.dtype, len(groups), lanes))
+
+    def may_fail(self, error: DualnetError) -> None:
+        """If the kernel calls `fail()`, the run raises `error` in the node's name."""
+        self.error = error
+
+    def computes_in(self, dtype: np.dtype, lanes: int = 1) -> None:
+        """Define the types `real` and `reals`, a vector of `LANES`."""
+        self.define(real=c_type(dtype), reals=c_type(dtype, lanes), LANES=lanes)
+
+    def over(self, items: int) -> Launch:
+        """At least `n.items` work-items. The kernel must leave the surplus idle."""
+        self.sizes(items=items)
+        return self.over_groups(ceil_div(items, self.group_size), self.group_size)
+
+    def over_groups(self, count: int, size: int) -> Launch:
+        """`count` work-groups of `GROUP` items."""
+        self.group_count, self.group_size = count, size
+        return self
+
+    def source(self) -> tuple[str, ...]:
+        """The program, in pieces that are quick to hash."""
+        parameters = [*self._parameters, *[("global int *", "failure")] * (self.error is not None), ("Sizes", "n")]
+        target = f"#define GROUP {self.group_size}\n#define PTX {self.target.ptx}\n"
+        target += f"#define GPU {int(self.target.type != 'cpu')}\n"
+        declarations = (
+            f"typedef struct {{\n{''.join(self._fields)}    int step;\n}} Sizes;\n"
+            f"#define PARAMETERS {', '.join(map(' '.join, parameters))}\n"
+            f"#define ARGUMENTS {', '.join(name for _, name in parameters)}\n{''.join(self._defines)}"
+        )
+        return target, sources.read("common"), declarations, *self._functions, self._body, sources.read(self.name)
+
+    def packed_sizes(self, step: int) -> bytes:
+        """The argument `n`, once buffers have their places in the arenas."""
+        words = [*self._words, step]
+        for position, view in self._offsets:
+            words[position] = view.buffer.offset // view.dtype.itemsize + view.offset
+        return struct.pack(f"{len(words)}I", *words)
+
+    def _field(self, kind: str, name: str, *words: int) -> None:
+        self._fields.append(f"    {kind} {name};\n")
+        self._words += [word & _WORD for word in words]
+
+    def _access(self, name: str, view: View, groups: Groups, lanes: int, writes: bool) -> None:
+        axes = [tuple(group) for group in groups]
+        if view.storage == "buffer":
+            reach = sum(abs(stride) * (size - 1) for size, stride in zip(view.shape, view.strides, strict=True))
+            if view.offset + reach > MAX_ELEMENTS:
+                raise UnsupportedError("a tensor lies in a buffer that is too large for 32-bit indices")
+            self.pointer(name, view, writes)
+            aligned: bool | None = lanes == 1 or moves_as_vectors(view, axes, lanes)
+        else:
+            assert axes[-1] == (1,) and lanes in (1, 4), "an image is addressed by its features"
+            view, aligned = self._image(name, view, writes), True
+        loops = tuple(self._coordinate(name, index, view, group) for index, group in enumerate(axes))
+        if lanes > 1:
+            self._field("int", f"{name}_extent", math.prod(view.shape[axis] for axis in axes[-1]))
+        if lanes > 1 and not self._stable_alignment and view.storage == "buffer":
+            self._field("int", f"{name}_aligned", bool(aligned))
+            aligned = None
+        self._functions.append(accessor(Access(name, view.dtype, view.storage, writes, loops, lanes, aligned)))
+
+    def _image(self, name: str, view: View, writes: bool) -> View:
+        self._parameters.append((f"{'write' if writes else 'read'}_only {IMAGE_TYPES[view.storage]}", name))
+        self.views.append(view)
+        layout = geometry(view.shape, view.storage)
+        self.sizes(**{f"{name}_row_shift": layout.row_shift, f"{name}_layer_shift": layout.layer_shift})
+        return replace(view, strides=layout.strides)
+
+    def _coordinate(self, name: str, index: int, view: View, axes: tuple[int, ...]) -> int:
+        """Add the fields that turn a coordinate into an offset, and return how many loops it walks."""
+        loops = _loops(view, axes)
+        # Telling the compiler that a bias ignores the row lets it load the bias once.
+        repeated = self._stable_alignment and view.buffer.role == "constant" and loops == [(loops[0][0], 0)]
+        if not axes or repeated:
+            return 0
+        self._field("int", f"{name}_stride{index}", loops[0][1])
+        inside = 1
+        for loop, ((size, stride), (_, outer_stride)) in enumerate(itertools.pairwise(loops), 1):
+            inside *= size
+            self.divisors(**{f"{name}_size{index}_{loop}": inside})
+            self._field("int", f"{name}_jump{index}_{loop}", outer_stride - size * stride)
+        return len(loops)
+
+
+def _loops(view: View, axes: Sequence[int]) -> list[tuple[int, int]]:
+    """(count, stride) of the fewest loops over these axes, innermost first. There is at least one."""
+    if len(axes) == 1:
+        return [(view.shape[axes[0]], view.strides[axes[0]])]
+    merged = coalesce([view.shape[axis] for axis in axes], [[view.strides[axis] for axis in axes]])
+    return [(size, stride) for size, (stride,) in reversed(merged)] or [(1, 0)]
+
+
+def moves_as_vectors(view: View, groups: Sequence[Sequence[int]], lanes: int) -> bool:
+    """Whether every run of `lanes` along the last coordinate is whole, adjacent and aligned."""
+    (size, stride), *outer = _loops(view, groups[-1])
+    others = [step for _, step in outer] + [view.strides[axis] for group in groups[:-1] for axis in group]
+    return stride == 1 and not any(number % lanes for number in (size, view.offset, *others))

@@ -1,0 +1,83 @@
+"""Builds programs, and keeps them in memory and in the disk cache."""
+
+from __future__ import annotations
+
+import os
+import threading
+from collections import OrderedDict
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import pyopencl as cl
+from tqdm import tqdm
+
+from dualnet import cache
+from dualnet.errors import BackendError
+from dualnet_opencl.launch import Launch
+from dualnet_opencl.target import Target
+
+_MAX_IN_MEMORY = 2048
+_Key = tuple[tuple[str, ...], tuple[str, ...]]
+
+
+class Programs:
+    """The programs of one device, shared by all its networks."""
+
+    def __init__(self, context: cl.Context, target: Target) -> None:
+        self._context, (self._device,) = context, context.devices
+        self._options = ("-cl-std=CL1.2", "-w", *["-cl-fp32-correctly-rounded-divide-sqrt"] * target.exact_division)
+        device = self._device
+        self._identity = (device.platform.version, device.name, device.version, device.driver_version)
+        # PoCL keeps a cache of its own, and compiles a program a second time when it is asked for the binary.
+        self._uses_disk = "PoCL" not in device.platform.version
+        self._builders = min(os.cpu_count() or 1, 16) if target.type == "gpu" else 1
+        self._built: OrderedDict[_Key, Any] = OrderedDict()
+        self._lock = threading.Lock()
+        self.compiled = 0
+        """How many programs this process has had to build from source."""
+
+    def get(self, launches: Sequence[Launch]) -> list[Any]:
+        keys = [(launch.source(), (*self._options, *launch.build_options)) for launch in launches]
+        with self._lock:
+            missing = {key: launch for key, launch in zip(keys, launches, strict=True) if key not in self._built}
+            if missing:
+                self._build_all(missing)
+            for key in keys:
+                self._built.move_to_end(key)
+            programs = [self._built[key] for key in keys]
+            while len(self._built) > _MAX_IN_MEMORY:
+                self._built.popitem(last=False)
+        return programs
+
+    def _build_all(self, missing: dict[_Key, Launch]) -> None:
+        """In other threads even if only one, so that this one hears Ctrl-C."""
+        pool = ThreadPoolExecutor(self._builders)
+        try:
+            built = zip(missing, pool.map(self._build, missing, missing.values()), strict=True)
+            self._built.update(tqdm(built, "compiling OpenCL kernels", len(missing), False, disable=None, delay=2))
+        finally:
+            pool.shutdown(wait=False, cancel_futures=True)
+
+    def _build(self, key: _Key, launch: Launch) -> Any:
+        source, options = "".join(key[0]), " ".join(key[1]).encode()
+        digest = cache.digest(self._identity, options, source)
+        # pyopencl's public class adds a second cache, and warns whenever a compiler has anything to say.
+        raw_program: Any = cl._cl._Program
+        if self._uses_disk and (binary := cache.load("opencl", digest)) is not None:
+            try:
+                program = raw_program(self._context, [self._device], [binary])
+                program._build(options)
+                return program
+            except cl.Error:
+                pass  # the driver has changed under the same version
+        program = raw_program(self._context, source)
+        try:
+            program._build(options)
+        except cl.Error as error:
+            log = program.get_build_info(self._device, cl.program_build_info.LOG)
+            raise BackendError(f"{self._device.name} cannot build the kernel {launch.name}: {error}\n{log}") from None
+        self.compiled += 1
+        if self._uses_disk:
+            cache.store("opencl", digest, bytes(program.get_info(cl.program_info.BINARIES)[0]))
+        return program

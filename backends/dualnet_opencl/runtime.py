@@ -1,0 +1,167 @@
+"""A device's context and memory, which all the networks of a process share."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import os
+import threading
+from collections import defaultdict
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from dualnet.errors import BackendError
+from dualnet.tensor import DeviceArray
+from dualnet_opencl.devices import Found, claim_driver
+
+os.environ.setdefault("PYOPENCL_NO_CACHE", "1")  # we cache programs ourselves, and its cache fails on a read-only disk
+
+import pyopencl as cl
+
+from dualnet_opencl.programs import Programs
+
+_STAGING_BYTES = 4 << 20
+_MAX_SPARE_BYTES = 256 << 20
+_runtimes: dict[Found, Runtime] = {}
+_opening = threading.Lock()
+
+
+def open_runtime(found: Found) -> Runtime:
+    with driver_call(f"opening {found.name}"), _opening:
+        if found not in _runtimes:
+            _runtimes[found] = Runtime(found)
+        return _runtimes[found]
+
+
+@contextlib.contextmanager
+def driver_call(what: str) -> Iterator[None]:
+    claim_driver()
+    try:
+        yield
+    except cl.Error as error:
+        raise BackendError(f"the OpenCL driver failed while {what}: {error}") from error
+
+
+class Allocation:
+    """A buffer that counts toward the device's memory while it lives."""
+
+    def __init__(self, runtime: Runtime, nbytes: int) -> None:
+        self._runtime, self.nbytes = runtime, 0
+        # Drivers grant any amount and fail at its first use, some by ending the process.
+        room = min(runtime.target.max_buffer_bytes, runtime.target.memory_bytes - runtime.allocated)
+        if nbytes > room:
+            raise BackendError(f"{runtime.name} is out of memory: {nbytes:,} bytes are needed, and {room:,} can be had")
+        self.buffer = cl.Buffer(runtime.context, cl.mem_flags.READ_WRITE, nbytes)
+        self.nbytes = nbytes
+        runtime.allocated += nbytes
+
+    def __del__(self) -> None:
+        self._runtime.allocated -= self.nbytes
+
+
+class ClArray(DeviceArray):
+    """Its buffer is used again after its death, since a GPU takes longer to allocate than to run a small network."""
+
+    def __init__(self, runtime: Runtime, shape: tuple[int, ...], dtype: np.dtype) -> None:
+        self.runtime, self.shape, self.dtype = runtime, shape, dtype
+        self.allocation = runtime.borrow(math.prod(shape) * dtype.itemsize)
+
+    def __del__(self) -> None:
+        if hasattr(self, "allocation"):
+            self.runtime.give_back(self.allocation)
+
+    def download(self) -> np.ndarray:
+        array = np.empty(self.shape, self.dtype)
+        with driver_call("reading a tensor"):
+            self.runtime.read(self.allocation.buffer, array)
+        return array
+
+
+class Runtime:
+    def __init__(self, found: Found) -> None:
+        platform, index = found.place
+        self.name, self.target = found.name, found.target
+        self.context = cl.Context([cl.get_platforms()[platform].get_devices()[index]])
+        self.programs = Programs(self.context, found.target)
+        self.allocated = 0
+        self._spares: dict[int, list[Allocation]] = defaultdict(list)
+        self._spare_bytes = 0
+        self._queue = cl.CommandQueue(self.context)
+        self._transferring = threading.Lock()
+        self._staging = [self._pinned() for _ in range(2 if found.target.type == "gpu" else 0)]
+
+    def _pinned(self) -> np.ndarray:
+        """Host memory that the device can reach by itself, which is many times faster to copy from."""
+        buffer = cl.Buffer(self.context, cl.mem_flags.ALLOC_HOST_PTR, _STAGING_BYTES)
+        flags = cl.map_flags.READ | cl.map_flags.WRITE
+        return cl.enqueue_map_buffer(self._queue, buffer, flags, 0, (_STAGING_BYTES,), np.uint8)[0]
+
+    def borrow(self, nbytes: int) -> Allocation:
+        """Sizes are rounded up to three significant bits, so that tensors of changing shapes find spares."""
+        step = 1 << max(nbytes.bit_length() - 3, 8)
+        size = min(max(-(-nbytes // step), 1) * step, max(nbytes, self.target.max_buffer_bytes))
+        try:
+            allocation = self._spares[size].pop()
+        except IndexError:
+            return Allocation(self, size)
+        self._spare_bytes -= size
+        return allocation
+
+    def give_back(self, allocation: Allocation) -> None:
+        """Finalisers call this, so it must take no lock."""
+        if self._spare_bytes + allocation.nbytes > min(_MAX_SPARE_BYTES, self.target.memory_bytes // 16):
+            self.drop_spares()
+        else:
+            self._spare_bytes += allocation.nbytes
+            self._spares[allocation.nbytes].append(allocation)
+
+    def drop_spares(self) -> None:
+        self._spares, self._spare_bytes = defaultdict(list), 0
+
+    def upload(self, array: np.ndarray) -> ClArray:
+        with driver_call("uploading a tensor"):
+            uploaded = ClArray(self, array.shape, array.dtype)
+            self.write(uploaded.allocation.buffer, array)
+        return uploaded
+
+    def write(self, buffer: cl.Buffer, array: np.ndarray) -> None:
+        """One staging area is filled while the other travels."""
+        content = np.ascontiguousarray(array).reshape(-1).view(np.uint8)
+        if not content.size:
+            return
+        with self._transferring:
+            if not self._staging:
+                cl.enqueue_copy(self._queue, buffer, content)
+                return
+            copies: list[Any] = []
+            for number, (start, part, staging) in enumerate(self._pieces(content)):
+                if number >= 2:
+                    copies[number - 2].wait()
+                staging[:] = part
+                copies.append(cl.enqueue_copy(self._queue, buffer, staging, dst_offset=start, is_blocking=False))
+                self._queue.flush()
+            self._queue.finish()
+
+    def read(self, buffer: cl.Buffer, array: np.ndarray) -> None:
+        content = array.reshape(-1).view(np.uint8)
+        if not content.size:
+            return
+        with self._transferring:
+            if not self._staging:
+                cl.enqueue_copy(self._queue, content, buffer)
+                return
+            arrived: tuple[np.ndarray, np.ndarray] = (content[:0], content[:0])
+            for start, part, staging in self._pieces(content):
+                copy = cl.enqueue_copy(self._queue, staging, buffer, src_offset=start, is_blocking=False)
+                self._queue.flush()
+                np.copyto(*arrived)
+                copy.wait()
+                arrived = (part, staging)
+            np.copyto(*arrived)
+
+    def _pieces(self, content: np.ndarray) -> Iterator[tuple[int, np.ndarray, np.ndarray]]:
+        for number, start in enumerate(range(0, content.size, _STAGING_BYTES)):
+            part = content[start : start + _STAGING_BYTES]
+            yield start, part, self._staging[number % 2][: part.size]

@@ -1,0 +1,37 @@
+"""What kernel families may know about the device that they write for."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+_USUAL_GROUP = 256
+
+
+@dataclass(frozen=True)
+class Target:
+    type: str
+    """One of "cpu", "gpu" and "accelerator"."""
+    compute_units: int
+    max_group: int
+    local_bytes: int
+    memory_bytes: int
+    max_buffer_bytes: int
+    doubles: bool
+    exact_division: bool
+    """Whether division and square roots can be asked to round correctly."""
+    image_limits: dict[str, list[int]]
+    """The largest extent of each image storage."""
+    ptx: int = 0
+    """NVIDIA's compute capability, such as 90, or 0 on a device that takes no inline PTX."""
+    storage: str = "buffer"
+    """The network's option."""
+
+    @property
+    def group(self) -> int:
+        """A work-group size for kernels that have no wish of their own: a power of two."""
+        return min(_USUAL_GROUP, 1 << self.max_group.bit_length() - 1)
+
+    @property
+    def tensor_cores(self) -> bool:
+        """Whether `mma.sync`, `ldmatrix` and `cp.async` are there, and tensors lie where those can read them."""
+        return self.ptx >= 80 and self.storage == "buffer"

@@ -1,0 +1,91 @@
+"""The tensors that kernel families hand to a launch: results, temporaries and packed weights."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from dualnet.constant import Constant
+from dualnet.expr import Expr
+from dualnet.graph import Node, Shape
+from dualnet.ops.elementwise import unfuse
+from dualnet.schedule import Task
+from dualnet.strides import Arrangement, Buffer, View, dense_strides
+from dualnet_opencl.images import in_image
+from dualnet_opencl.target import Target
+
+CHANNELS_LAST = Arrangement(((0,), (2,), (3,), (1,)))
+PIXELS = ((0,), (2,), (3,), (1,))
+"""The coordinates (image, y, x, feature)."""
+
+
+@dataclass(frozen=True)
+class Result:
+    """Where a kernel's values go, and the epilogue that they pass on the way."""
+
+    output: View
+    epilogue: Expr | None = None
+    operands: tuple[View, ...] = ()
+    """The epilogue's other operands, in the output's shape."""
+
+    @classmethod
+    def of(cls, task: Task) -> Result:
+        _, inputs, epilogue, _ = unfuse(task.node)
+        output = task.outputs[0]
+        return cls(output, epilogue, tuple(view.broadcast(output.shape) for view in task.inputs[len(inputs) :]))
+
+    def split(self, axis: int, parts: int) -> Result:
+        operands = tuple(split_axis(view, axis, parts) for view in self.operands)
+        return Result(split_axis(self.output, axis, parts), self.epilogue, operands)
+
+
+def split_axis(view: View, axis: int, parts: int) -> View:
+    """One axis as two, of which the first has `parts` entries."""
+    split = view.reshaped((*view.shape[:axis], parts, view.shape[axis] // parts, *view.shape[axis + 1 :]))
+    assert split is not None
+    return split
+
+
+def temporary(shape: Shape, dtype: np.dtype) -> View:
+    """Dense room in the arena, which lives for the launches of one step."""
+    return View(Buffer("arena", math.prod(shape) * dtype.itemsize), dtype, shape, dense_strides(shape))
+
+
+def packed(
+    constant: Constant, recipe: object, shape: Shape, dtype: np.dtype, pack: Callable[[np.ndarray], np.ndarray]
+) -> View:
+    """`pack(the constant's array)`, which is uploaded once for all plans. `repr(recipe)` must identify `pack`."""
+    derived = Constant.derived((recipe, shape, dtype), [constant], shape, dtype, pack)
+    buffer = Buffer("constant", math.prod(shape) * dtype.itemsize, constant=derived)
+    return View(buffer, dtype, shape, dense_strides(shape))
+
+
+def as_bits(views: Sequence[View]) -> list[View]:
+    """Buffers of one type as unsigned integers, so that moving data takes one kernel for each width."""
+    if any(view.dtype != views[0].dtype or view.storage != "buffer" for view in views):
+        return list(views)
+    return [replace(view, dtype=np.dtype(f"u{view.dtype.itemsize}")) for view in views]
+
+
+def walking_order(view: View) -> list[int]:
+    """The axes from the slowest in memory to the fastest. Those of size 1 come first."""
+    return sorted(range(len(view.shape)), key=lambda axis: (view.shape[axis] > 1, -abs(view.strides[axis])))
+
+
+def placement(
+    node: Node, target: Target, reads: Sequence[Arrangement | None], writes: Arrangement | None
+) -> dict[str, Any]:
+    """The `storage`, `reads` and `writes` of a variant that takes images where it can, and else these buffers.
+
+    That goes for its first input, its result, and the epilogue's operands of the result's shape.
+    """
+    _, inputs, _, operands = unfuse(node)
+    first, result = in_image(inputs[0], target), in_image(node.output, target)
+    others = [*reads[1:], *[None] * (len(inputs) - len(reads))]
+    others += [in_image(x, target) if result and x.shape == node.output.shape else None for x in operands]
+    storage = target.storage if first or result else "buffer"
+    return {"storage": storage, "reads": [first or reads[0], *others], "writes": [result or writes]}

@@ -1,0 +1,113 @@
+"""What one run needs for itself: a queue and room for activations. All the plans of a network share a few."""
+
+from __future__ import annotations
+
+import contextlib
+import threading
+import time
+import weakref
+from collections.abc import Iterator, Sequence
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import pyopencl as cl
+
+from dualnet.errors import BackendError
+from dualnet_opencl.runtime import Allocation, Runtime
+
+MAX_WORKSPACES = 4
+_NO_FAILURE = np.iinfo(np.int32).max
+_interrupted: list[tuple[cl.Event, object]] = []
+"""The memory of runs that were given up, which must stay as it is until the device has finished with it."""
+
+
+class Workspace:
+    def __init__(self, runtime: Runtime) -> None:
+        self._runtime = runtime
+        self.queue = cl.CommandQueue(runtime.context)
+        self.arenas: list[Allocation] = []
+        self.bindings: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
+        """Each plan's kernel objects, bound to these arenas."""
+        self.tensors: object = None
+        """The inputs and outputs of the run in progress."""
+
+    @cached_property
+    def timing_queue(self) -> cl.CommandQueue:
+        return cl.CommandQueue(self._runtime.context, properties=cl.command_queue_properties.PROFILING_ENABLE)
+
+    @cached_property
+    def failure(self) -> cl.Buffer:
+        """Holds the number of the first launch that has failed a check."""
+        flags = cl.mem_flags.READ_WRITE | cl.mem_flags.COPY_HOST_PTR
+        return cl.Buffer(self._runtime.context, flags, hostbuf=np.array([_NO_FAILURE], np.int32))
+
+    def take_failure(self) -> int | None:
+        word = np.empty(1, np.int32)
+        cl.enqueue_copy(self.queue, word, self.failure)
+        if word[0] == _NO_FAILURE:
+            return None
+        cl.enqueue_copy(self.queue, self.failure, np.array([_NO_FAILURE], np.int32))
+        return int(word[0])
+
+    def reserve(self, sizes: Sequence[int]) -> None:
+        """Arenas only grow, and then by at least a quarter, since every plan must be bound again."""
+        for index, size in enumerate(sizes):
+            if index == len(self.arenas):
+                self.arenas.append(Allocation(self._runtime, size))
+            elif (held := self.arenas[index].nbytes) < size:
+                self.bindings.clear()
+                del self.arenas[index:]
+                roomy = min(held + held // 4, self._runtime.target.max_buffer_bytes)
+                self.arenas.append(Allocation(self._runtime, max(size, roomy)))
+
+    def wait(self, queue: cl.CommandQueue, event: cl.Event) -> None:
+        """Polls, because Ctrl-C does not reach a thread that waits inside the driver."""
+        queue.flush()
+        start = time.perf_counter()
+        while (status := event.command_execution_status) > cl.command_execution_status.COMPLETE:
+            if (waited := time.perf_counter() - start) > 2e-4:
+                time.sleep(min(waited / 16, 0.02))
+        if status < 0:
+            raise BackendError(f"a kernel failed on {self._runtime.name} with status {status}")
+
+    def abandon(self) -> None:
+        """After an error or an interruption, when kernels may still be running."""
+        kept = (self, self.tensors, list(self.bindings.items()))
+        with contextlib.suppress(cl.Error):
+            for queue in filter(None, (self.queue, vars(self).get("timing_queue"))):
+                _interrupted.append((cl.enqueue_marker(queue), kept))
+                queue.flush()
+
+
+class WorkspacePool:
+    def __init__(self, runtime: Runtime) -> None:
+        self._runtime = runtime
+        self._idle: list[Workspace] = []
+        self._permits = threading.BoundedSemaphore(MAX_WORKSPACES)
+
+    @contextlib.contextmanager
+    def borrow(self, waiting: bool = True) -> Iterator[Workspace]:
+        """A borrower that keeps its workspace while its caller runs other things must not be `waiting`."""
+        with self._permits if waiting else contextlib.nullcontext():
+            try:
+                workspace = self._idle.pop()
+            except IndexError:
+                workspace = Workspace(self._runtime)
+            try:
+                yield workspace
+            except GeneratorExit:
+                raise  # between steps, with nothing in flight
+            except BaseException:
+                workspace.abandon()
+                raise
+            workspace.tensors = None
+            if len(self._idle) < MAX_WORKSPACES:
+                self._idle.append(workspace)
+        for entry in _interrupted[:]:
+            if entry[0].command_execution_status <= cl.command_execution_status.COMPLETE:
+                with contextlib.suppress(ValueError):  # another thread was quicker
+                    _interrupted.remove(entry)
+
+    def clear(self) -> None:
+        self._idle.clear()
