@@ -1,0 +1,171 @@
+"""Kernels on packed bits: packing, pooling, and convolution by population counts or on 1-bit tensor cores."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from functools import partial
+
+import numpy as np
+
+from dualnet.backend import Refusal
+from dualnet.binary_layer import PACKED, BinaryLayer, no_share, ordered_bounds
+from dualnet.constant import Constant
+from dualnet.graph import Node
+from dualnet.layout import WORD_BITS
+from dualnet.ops.binary import U32, BinaryConv, BinaryConvToBits, PackBits, PoolBits, word_count
+from dualnet.schedule import Task
+from dualnet.strides import View
+from dualnet_opencl.kernels.windows import describe_window, over_pixels
+from dualnet_opencl.launch import Launch, ceil_div, round_up
+from dualnet_opencl.registry import Variant, family
+from dualnet_opencl.target import Target
+from dualnet_opencl.tensors import PIXELS, Result, packed, placement
+
+_PANEL = 64
+"""The features that one warp takes through the tensor cores."""
+_WARPS = 4
+_MAX_MMA_WINDOW = 15
+"""A window's rows and columns share the bits of one word, with one to spare."""
+_NO_TAP = 1 << 31
+
+
+@family(PackBits)
+def offer_pack(node: Node, target: Target) -> Iterator[Variant]:
+    if not all(bound.constant for bound in node.inputs[1:]):
+        raise Refusal("packing bits needs constant bounds")
+    yield Variant(name="binary_pack", emit=_pack, **placement(node, target, [None], PACKED))
+
+
+def _pack(task: Task, target: Target) -> Iterator[Launch]:
+    op, x, (low, high) = task.node.op, task.inputs[0], (bound.constant for bound in task.node.inputs[1:])
+    assert isinstance(op, PackBits) and low and high
+    batch, features, height, width = x.shape
+    launch = Launch("binary_pack", target)
+    launch.define(PLANES=len(op.outside), FEATURES_ADJACENT=x.storage == "buffer" and x.strides[1] == 1)
+    launch.read("input", x, PIXELS, 4)
+    launch.pointer("bounds", _uploaded(ordered_bounds(low, high)))
+    launch.pointer("output", task.outputs[0], writes=True)
+    outside = sum(flag << plane for plane, flag in enumerate(op.outside))
+    launch.sizes(features=features, last_vector=round_up(features, 4) - 4, outside=outside)
+    launch.divisors(words=word_count(features), height=height, width=width)
+    yield launch.over(batch * word_count(features) * height * width)
+
+
+@family(PoolBits)
+def offer_pool(node: Node, target: Target) -> Iterator[Variant]:
+    yield Variant(name="binary_pool", emit=_pool, writes=[PACKED])
+
+
+def _pool(task: Task, target: Target) -> Iterator[Launch]:
+    op, x = task.node.op, task.inputs[0]
+    assert isinstance(op, PoolBits)
+    launch = Launch("binary_pool", target)
+    launch.read("input", x, PIXELS)
+    launch.pointer("output", task.outputs[0], writes=True)
+    describe_window(launch, op.window, x.shape[2:])
+    yield over_pixels(launch, task.outputs[0].shape, 1)
+
+
+@family(BinaryConv, fuses=True)
+@family(BinaryConvToBits)
+def offer_convolution(node: Node, target: Target) -> Iterator[Variant]:
+    layer, pixels = BinaryLayer.of(node), _pixel_count(node)
+    variant = partial(Variant, reads=[PACKED], writes=[PACKED if layer.planes else None])
+    # A larger tile reuses its weights more, which pays once there are enough tiles to keep every unit busy.
+    if target.tensor_cores and layer.conv.groups == 1 and max(layer.conv.window.size) <= _MAX_MMA_WINDOW:
+        warps_of_one_tile = ceil_div(pixels, 16) * ceil_div(layer.features, _PANEL) // target.compute_units
+        for tiles in (2, 4, 1) if warps_of_one_tile >= 16 else (1, 2, 4):
+            yield variant(name=f"binary_mma_{16 * tiles}x{_PANEL}", emit=partial(_tensor_cores, tiles))
+    items_of_one_row = pixels * layer.conv.groups * word_count(layer.features) // target.compute_units
+    for rows in (2, 1) if items_of_one_row >= 1024 else (1, 2):
+        yield variant(name=f"binary_popcount_{rows}x{WORD_BITS}", emit=partial(_popcount, rows))
+
+
+def _popcount(rows: int, task: Task, target: Target) -> Iterator[Launch]:
+    layer = BinaryLayer.of(task.node)
+    groups, blocks, filter_words = layer.conv.groups, word_count(layer.features), layer.taps * layer.tap_words
+
+    def pack(filters: np.ndarray) -> np.ndarray:
+        filled = np.pad(filters, [(0, 0), (0, -layer.features % WORD_BITS), (0, 0), (0, 0)])
+        return filled.reshape(groups, blocks, WORD_BITS, filter_words).transpose(0, 1, 3, 2)
+
+    launch = Launch("binary_popcount", target)
+    launch.group_size = min(target.group, 64)
+    launch.define(ROWS=rows)
+    _describe_layer(launch, task, layer, layer.biases(no_share, layer.conv.terms(), WORD_BITS))
+    shape = (groups, blocks, filter_words, WORD_BITS)
+    launch.pointer("filters", packed(layer.filters(), "binary_popcount", shape, U32, pack))
+    runs = ceil_div(_pixel_count(task.node), rows)
+    launch.sizes(tap_words=layer.tap_words, filter_words=filter_words)
+    launch.divisors(runs=runs, blocks=blocks)
+    yield launch.over(runs * blocks * groups)
+
+
+def _tensor_cores(tiles: int, task: Task, target: Target) -> Iterator[Launch]:
+    layer, x = BinaryLayer.of(task.node), task.inputs[0]
+    window, panels, filter_words = layer.conv.window, ceil_div(layer.features, _PANEL), layer.taps * layer.tap_words
+    # A product takes 8 words. The widest loads feed two, so they serve only where that adds no idle product.
+    piece = math.gcd(layer.tap_words, x.offset, 4 if ceil_div(filter_words, 8) % 2 == 0 else 2)
+    round_words = 4 * max(piece, 2)
+    rounds = ceil_div(filter_words, round_words)
+
+    launch = Launch("binary_mma", target)
+    launch.define(TILES=tiles, PIECE=piece, WINDOW_Y=window.size[0], WINDOW_X=window.size[1])
+    _describe_layer(launch, task, layer, layer.biases(_less_own_bits, layer.conv.terms(), _PANEL))
+    to_bits, shape = bool(layer.planes), (panels, rounds * round_words * _PANEL)
+    fragments = partial(_fragments, round_words=round_words, to_bits=to_bits)
+    launch.pointer("filters", packed(layer.filters(), ("binary_mma", round_words, to_bits), shape, U32, fragments))
+    launch.pointer("pieces", _uploaded(Constant.of(_pieces(layer, piece, rounds * round_words))))
+    launch.sizes(rounds=rounds)
+    launch.divisors(panels=panels)
+    yield launch.over_groups(ceil_div(_pixel_count(task.node), 16 * tiles * _WARPS) * panels, 32 * _WARPS)
+
+
+def _less_own_bits(filters: np.ndarray) -> np.ndarray:
+    return -2 * np.bitwise_count(filters).sum((2, 3), np.int64)
+
+
+def _fragments(filters: np.ndarray, round_words: int, to_bits: bool) -> np.ndarray:
+    """The weights in the order in which the lanes of a warp load them, 16 bytes at a time."""
+    rows = filters.reshape(filters.shape[1], -1)
+    rows = np.pad(rows, [(0, -len(rows) % _PANEL), (0, -rows.shape[1] % round_words)])
+    # A feature is (owner, vector, tile, column) or (vector, owner, tile, column); a word is (round, member, depth, 2).
+    split = rows.reshape(len(rows) // _PANEL, 4, 4, 2, 2, -1, 4, round_words // 8, 2)
+    owner, vector = (1, 2) if to_bits else (2, 1)
+    return split.transpose(0, 5, 7, vector, owner, 4, 6, 3, 8).reshape(len(split), -1)
+
+
+def _pieces(layer: BinaryLayer, piece: int, words: int) -> np.ndarray:
+    """For each run of `piece` words of a window, its offset from the corner and the bits of its row and column."""
+    window = layer.conv.window
+    i, j, word = np.indices((*window.size, layer.tap_words))[..., ::piece].reshape(3, -1)
+    offsets = (i * window.dilation[0] * layer.image[1] + j * window.dilation[1]) * layer.tap_words + word
+    table = np.full((words // piece, 2), (0, _NO_TAP), U32)
+    table[: len(offsets)] = np.stack([offsets, 1 << i | 1 << 16 + j], 1)
+    return table
+
+
+def _describe_layer(launch: Launch, task: Task, layer: BinaryLayer, biases: Constant) -> None:
+    """All that `binary_layer.cl` needs, with the input and the result."""
+    x, output, (rows, columns) = task.inputs[0], task.outputs[0], layer.borders
+    launch.define(PLANES=layer.planes, BORDERED=biases.shape[:2] != (1, 1))
+    launch.pointer("input", x)
+    launch.pointer("biases", _uploaded(biases))
+    if layer.planes:
+        launch.pointer("output", output, writes=True)
+    else:
+        launch.result(Result.of(task).split(1, layer.conv.groups), ((0, 3, 4), (1,), (2,)), 4)
+    describe_window(launch, layer.conv.window, layer.image)
+    launch.sizes(pixels=_pixel_count(task.node), pixel_words=x.shape[1], features=layer.features)
+    launch.sizes(first_y=rows.first, last_y=rows.last, first_x=columns.first, last_x=columns.last)
+    launch.sizes(column_kinds=biases.shape[1], kind_stride=math.prod(biases.shape[2:]), out_words=output.shape[1])
+    launch.divisors(out_height=output.shape[2], out_width=output.shape[3])
+
+
+def _pixel_count(node: Node) -> int:
+    return node.output.size // node.output.shape[1]
+
+
+def _uploaded(constant: Constant) -> View:
+    return packed(constant, "as it is", constant.shape, constant.dtype, np.ascontiguousarray)

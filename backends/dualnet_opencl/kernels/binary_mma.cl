@@ -1,0 +1,124 @@
+// A warp takes 16 * TILES pixels and 64 features through NVIDIA's 1-bit tensor cores.
+//
+// They are several times faster at AND than at XOR, so a sum is 4 * common bits - 2 * the window's set bits + a bias,
+// and a column of ones counts the window's bits. Packed images are so small that fragments come straight from the
+// cache, with no local memory and no barrier. A window is a list of `pieces` of PIECE adjacent words, which the four
+// members of a quad take in turn; the weights are packed in whatever order that gives.
+#include "binary_layer.cl"
+#include "binary_warp.cl"
+
+#define ROWS (2 * TILES)
+#define DEPTH (PIECE == 4 ? 2 : 1)  // products that one round of loads feeds
+#define NO_TAP (1u << 31)
+
+// Bit i is set if row i of the window is outside the image, and bit 16 + j if its column j is.
+INLINE uint taps_outside(Sizes n, Window at) {
+    uint outside = NO_TAP;
+    UNROLL for (int i = 0; i < WINDOW_Y; i++) outside |= !within(at.top + i * n.dilation_y, n.height) << i;
+    UNROLL for (int j = 0; j < WINDOW_X; j++) outside |= !within(at.left + j * n.dilation_x, n.width) << (16 + j);
+    return outside;
+}
+
+INLINE uint shift_in_sign(uint bits, int value) { return bits << 1 | (uint)value >> 31; }
+
+// A piece is its offset from the window's corner, and the bits of `outside` that rule it out.
+INLINE void load_round(PARAMETERS, uint2 words[ROWS][DEPTH], const uint *corner, const uint *outside, int turn) {
+#if PIECE == 1
+    uint4 piece = ((global const uint4 *)pieces)[turn];
+#else
+    uint2 piece = ((global const uint2 *)pieces)[turn];
+#endif
+    UNROLL for (int r = 0; r < ROWS; r++) {
+        global const uint *from = input + (corner[r] + piece.x);
+        bool inside = !(outside[r] & piece.y);
+#if PIECE == 4
+        uint4 four = inside ? *(global const uint4 *)from : (uint4)(0);
+        words[r][0] = four.lo, words[r][1] = four.hi;
+#elif PIECE == 2
+        words[r][0] = inside ? *(global const uint2 *)from : (uint2)(0);
+#else
+        words[r][0] = (uint2)(inside ? *from : 0, outside[r] & piece.w ? 0 : input[corner[r] + piece.z]);
+#endif
+    }
+}
+
+KERNEL(binary_mma) {
+    int lane = get_local_id(0) % 32, quad = lane / 4, member = lane % 4;
+    int block = get_group_id(0), panel = peel(&block, n.panels);
+    int first = (block * (GROUP / 32) + get_local_id(0) / 32) * 8 * ROWS;
+
+    // Each lane locates one pixel in 32, and hands that to the quad which needs it.
+    uint corner[ROWS], outside[ROWS], biases_at[ROWS];
+    UNROLL for (int r = 0; r < ROWS; r += 4) {
+        Window at = window_of(n, first + 8 * r + lane);
+        uint my_corner = word_at(n, at.image, at.top, at.left), my_outside = taps_outside(n, at);
+        UNROLL for (int i = 0; i < (ROWS < 4 ? ROWS : 4); i++) {
+            corner[r + i] = from_lane(my_corner, 8 * i + quad);
+            outside[r + i] = from_lane(my_outside, 8 * i + quad);
+            biases_at[r + i] = BORDERED ? from_lane(at.biases_at, 8 * i + quad) : 0;
+        }
+    }
+
+    int4 common[TILES][8], set[TILES];
+    UNROLL for (int t = 0; t < TILES; t++) {
+        set[t] = 0;
+        UNROLL for (int c = 0; c < 8; c++) common[t][c] = 0;
+    }
+    global const uint4 *weights = (global const uint4 *)filters + panel * n.rounds * DEPTH * 128 + lane;
+    uint2 next[ROWS][DEPTH];
+    load_round(ARGUMENTS, next, corner, outside, member);
+    for (int round = 1; round <= n.rounds; round++) {
+        uint2 words[ROWS][DEPTH];
+        UNROLL for (int r = 0; r < ROWS; r++) UNROLL for (int d = 0; d < DEPTH; d++) words[r][d] = next[r][d];
+        if (round < n.rounds) load_round(ARGUMENTS, next, corner, outside, 4 * round + member);
+        UNROLL for (int d = 0; d < DEPTH; d++, weights += 128) {
+            UNROLL for (int t = 0; t < TILES; t++)
+                set[t] = count_common(set[t], words[2 * t][d], words[2 * t + 1][d], (uint2)(~0u));
+            UNROLL for (int c = 0; c < 8; c += 2) {
+                uint4 columns = weights[16 * c];
+                UNROLL for (int t = 0; t < TILES; t++) {
+                    uint2 upper = words[2 * t][d], lower = words[2 * t + 1][d];
+                    common[t][c] = count_common(common[t][c], upper, lower, columns.lo);
+                    common[t][c + 1] = count_common(common[t][c + 1], upper, lower, columns.hi);
+                }
+            }
+        }
+    }
+
+// Four adjacent features of row r, but for their biases.
+#define PAIR(r, c) ((r) % 2 ? common[(r) / 2][c].hi : common[(r) / 2][c].lo)
+#define SUMS(r, v) (4 * (int4)(PAIR(r, 2 * (v)), PAIR(r, 2 * (v) + 1)) - 2 * ((r) % 2 ? set[(r) / 2].z : set[(r) / 2].x))
+
+#if PLANES
+    // The columns are so ordered that a lane has 16 adjacent features, and stores its own half of a word.
+    int feature = 64 * panel + 16 * member;
+    UNROLL for (int plane = 0; plane < PLANES; plane++) {
+        int word = feature / 32 * PLANES + plane;
+        global const int *plane_biases = biases + plane * 64 * n.panels.size + feature;
+        int4 bias[4];
+        UNROLL for (int r = 0; r < ROWS; r++) {
+            uint clear = 0;
+            UNROLL for (int v = 3; v >= 0; v--) {
+                if (BORDERED || r == 0) bias[v] = ((global const int4 *)(plane_biases + biases_at[r]))[v];
+                int4 margin = SUMS(r, v) + bias[v];
+                clear = shift_in_sign(shift_in_sign(clear, margin.w), margin.z);
+                clear = shift_in_sign(shift_in_sign(clear, margin.y), margin.x);
+            }
+            int pixel = first + 8 * r + quad;
+            if (pixel < n.pixels && word < n.out_words)
+                ((global ushort *)(output + (pixel * n.out_words + word)))[member % 2] = ~clear;
+        }
+    }
+#else
+    // Here a quad has 16 adjacent features at a time, so that its stores are adjacent.
+    UNROLL for (int v = 0; v < 4; v++) {
+        int feature = 64 * panel + 16 * v + 4 * member;
+        int4 bias;
+        UNROLL for (int r = 0; r < ROWS; r++) {
+            if (BORDERED || r == 0) bias = *(global const int4 *)(biases + biases_at[r] + feature);
+            int pixel = first + 8 * r + quad;
+            if (pixel < n.pixels && feature < n.features) finish(convert_float4(SUMS(r, v) + bias), pixel, 0, feature);
+        }
+    }
+#endif
+}
