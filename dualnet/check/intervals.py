@@ -147,6 +147,10 @@ def _leaps(op: str, a: Interval, b: Interval | None = None) -> np.ndarray:
     if op == "mod":
         turns = Interval.hull(np.trunc(x / y) for x in a for y in b)
         return loose & (turns.low != turns.high)
+    if op == "pow":  # a negative base has powers only at whole exponents
+        return (a.low <= 0) & (b.low != b.high)
+    if op == "atan2":
+        return loose & (a.low <= 0) & (a.high >= 0) & (b.low <= 0)
     if op == "div":
         return (b.low != b.high) & (b.low <= 0) & (b.high >= 0)
     return np.zeros((), bool)
