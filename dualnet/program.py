@@ -29,6 +29,8 @@ class Port:
     """An input that need not be fed: it has a default value, or may be absent."""
     sequence: bool = False
     """A list of tensors of this type and shape."""
+    has_default: bool = False
+    """An optional input whose value, unless it is fed, is one of the model's constants."""
 
     def __str__(self) -> str:
         dtype = self.layout.dtype if self.layout else "?" if self.dtype is None else DTYPE_NAMES[self.dtype]
@@ -63,9 +65,9 @@ class Branch:
 
 @dataclass(frozen=True)
 class Inline:
-    """`function(builder, *inputs)` returns a block to trace in line, for an op whose statements depend on shapes."""
+    """`function(builder, *inputs)` returns a block or an action to take its place, chosen once shapes are known."""
 
-    function: Callable[..., Block]
+    function: Callable[..., Block | Lower | Control]
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -13,7 +13,7 @@ from dualnet.constant import Constant
 from dualnet.errors import DualnetError, ModelError, UnsupportedError, blaming
 from dualnet.graph import Graph, Node, Type, Value, evaluate
 from dualnet.limits import Limits
-from dualnet.program import Branch, Inline, Lower, Program, Statement, needed, rename
+from dualnet.program import Block, Branch, Inline, Lower, Program, Statement, needed, rename
 from dualnet.tensor import on_host
 
 Live = Mapping[str, Any]
@@ -153,6 +153,8 @@ class _Tracer(Builder):
     def expand(self, statement: Statement, action: Branch | Inline) -> list[Statement]:
         if isinstance(action, Inline):
             block = action.function(self, *map(self.lookup, statement.inputs))
+            if not isinstance(block, Block):
+                return [replace(statement, action=block)]
         else:
             condition = self.lookup(statement.inputs[0])
             if not isinstance(condition, Value) or condition.size != 1:

@@ -11,12 +11,10 @@ import numpy as np
 from dualnet.builder import Builder, normalize_axis
 from dualnet.constant import Constant
 from dualnet.errors import ModelError
-from dualnet.expr import I64, call
+from dualnet.expr import I64
 from dualnet.graph import Value
 from dualnet.ops.ordering import Cumulative
-from dualnet.ops.pooling import Pool
 from dualnet.ops.scatter import Scatter
-from dualnet.ops.window import Window
 
 
 def iota(b: Builder, count: int) -> Value:
@@ -84,15 +82,3 @@ def pad_from_image(b: Builder, x: Value, before: Sequence[int], after: Sequence[
             margins = [b.gather(x, b.constant(part), axis) for part in (sources[:low], sources[low + size :])]
             x = b.concat([margins[0], x, margins[1]], axis)
     return x
-
-
-def lrn(b: Builder, x: Value, axis: int, before: int, after: int, bias: float, alpha: float, beta: float) -> Value:
-    """`x / (bias + alpha * s) ** beta`, where `s` sums the squares from `before` places back to `after` ahead."""
-    axis = normalize_axis(axis, x.rank)
-    head, size, tail = x.shape[:axis], x.shape[axis], math.prod(x.shape[axis + 1 :])
-    before, after = min(before, size), min(after, size)
-    count = before + 1 + after
-    squares = b.reshape(b.map("mul", b.widen(x), x), (1, math.prod(head), size, tail))
-    window = Window((count, 1), (1, 1), (1, 1), (before, 0), (after, 0))
-    mean = b.reshape(b.add(Pool("average", window, (size, tail)), squares), x.shape)
-    return b.cast(b.map(lambda v, m: v * call("pow", m * (alpha * count) + bias, -beta), x, mean), x.dtype)

@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class TopK(AxisOp):
-    """The `k` largest or smallest values in order, and their int64 indices. Ties go to the lower index; NaN is largest."""
+    """The `k` largest or smallest values in order, and their int64 indices. Ties keep their order; NaN is largest."""
 
     k: int
     largest: bool = True

@@ -73,8 +73,8 @@ def _to_program(model: proto.Model, graph: proto.Graph, source: Source, options:
     for info in graph.inputs:
         if info.name not in translator.narrow:  # such a default could not be overridden
             port = translator.port(info)
-            spare = info.name in scope.constants or (options.outputs is not None and info.name not in read)
-            inputs[info.name] = replace(port, optional=True) if spare else port
+            has_default, unused = info.name in scope.constants, options.outputs is not None and info.name not in read
+            inputs[info.name] = replace(port, optional=port.optional or has_default or unused, has_default=has_default)
     translator.missing.refuse()
     metadata = {
         "producer_name": model.producer,

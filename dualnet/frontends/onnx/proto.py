@@ -1,5 +1,7 @@
 """The messages of an ONNX file, as far as they bear on inference."""
 
+# ruff: noqa: RUF009 (`one` and `many` return dataclass fields)
+
 from __future__ import annotations
 
 from collections.abc import Iterator

@@ -28,13 +28,14 @@ MICROSOFT = "com.microsoft"
 
 Ints = tuple[int, ...]
 Floats = tuple[float, ...]
-Strings = tuple[str, ...]
 Function = TypeVar("Function", bound=Callable[..., Any])
 Action = Lower | Host | Control | Inline
 
 
 class Context(NamedTuple):
-    opset: int
+    node: str
+    version: int
+    """The opset of the op's domain."""
     outputs: int
     """How many outputs the node names."""
     stream: int
@@ -47,6 +48,14 @@ def _alternatives(annotation: Any) -> tuple[Any, ...]:
 
 def _accepted(annotation: Any) -> tuple[type, ...]:
     return tuple(object if kind is Any else get_origin(kind) or kind for kind in _alternatives(annotation))
+
+
+def _choose(name: str, value: Any, choices: Sequence[Any]) -> Any:
+    """Exporters differ in how they capitalise a choice."""
+    for choice in choices:
+        if str(choice).lower() == str(value).lower():
+            return choice
+    raise UnsupportedError(f"the attribute {name}={value!r}")
 
 
 @dataclass(frozen=True)
@@ -98,13 +107,13 @@ class Operator:
             raise UnsupportedError(f"the attribute {name}")
         for kind in _alternatives(self.signature.attributes[name]):
             if get_origin(kind) is Literal:
-                if value not in get_args(kind):
-                    raise UnsupportedError(f"the attribute {name}={value!r}")
-                return value
+                return _choose(name, value, get_args(kind))
             if kind in (bool, float, np.dtype) and isinstance(value, int):
                 return native(value) if kind is np.dtype else kind(value)
             if get_origin(kind) is tuple and isinstance(value, tuple):
-                if all(isinstance(item, get_args(kind)[0]) for item in value):
+                if get_origin(element := get_args(kind)[0]) is Literal:
+                    return tuple(_choose(name, item, get_args(element)) for item in value)
+                if all(isinstance(item, element) for item in value):
                     return value
             elif kind is not NoneType and isinstance(value, get_origin(kind) or kind):
                 return value

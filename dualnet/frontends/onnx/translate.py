@@ -195,7 +195,7 @@ class Translator:
                     value = self._tensors.constant(value)
                 attributes[name] = operator.attribute(name, value)
         if len(attributes) == len(given):
-            function = operator.bind(attributes, Context(opset, len(site.outputs), stream))
+            function = operator.bind(attributes, Context(site.name, opset, len(site.outputs), stream))
             action = Control(with_body(function, subgraph, len(inputs))) if subgraph else operator.action(function)
             inputs += subgraph.captured if subgraph else ()
             scope.statements.append(Statement(site.name, site.kind, inputs, site.outputs, action))

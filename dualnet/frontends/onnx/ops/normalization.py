@@ -7,11 +7,11 @@ from typing import Literal
 
 from dualnet.builder import Builder, normalize_axis
 from dualnet.expr import F32, F64, call, compute_dtype, where
-from dualnet.frontends.lowerings import lrn
 from dualnet.frontends.onnx.ops.common import along, keeping_shape, require, require_rank
 from dualnet.frontends.onnx.ops.reductions import sum_of_squares
 from dualnet.frontends.onnx.registry import MICROSOFT, Ints, op
 from dualnet.graph import Value
+from dualnet.ops.lrn import lrn
 from dualnet.ops.reduction import Normalize
 
 Stash = Literal[1, 11]
@@ -123,13 +123,13 @@ def group_norm(
     num_groups: int,
     epsilon: float = 1e-5,
     stash_type: Stash = 1,
-    opset: int,
+    version: int,
 ) -> Value:
     require_rank(x, 2)
     require(num_groups > 0 and x.shape[1] % num_groups == 0, f"{x} does not divide into {num_groups} groups")
     grouped = b.reshape(x, (x.shape[0], num_groups, math.prod(x.shape[1:]) // num_groups))
     y = _normalized(b, grouped, 2, epsilon, stash_type)
-    y = y if opset < 21 else b.reshape(y, x.shape)  # the scale was once for each group, not each channel
+    y = y if version < 21 else b.reshape(y, x.shape)  # the scale was once for each group, not each channel
     return b.reshape(_affine(b, y, along(b, scale, y), along(b, bias, y)), x.shape)
 
 
@@ -149,5 +149,4 @@ def lp_norm(b: Builder, x: Value, *, axis: int = -1, p: Literal[1, 2] = 2) -> Va
 def local_response_norm(
     b: Builder, x: Value, *, size: int, alpha: float = 1e-4, beta: float = 0.75, bias: float = 1.0
 ) -> Value:
-    require(size > 0, f"its size must be positive, not {size}")
-    return lrn(b, x, 1, (size - 1) // 2, size // 2, bias, alpha / size, beta)
+    return lrn(b, x, [1], size, bias, alpha, beta)

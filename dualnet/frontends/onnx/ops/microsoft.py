@@ -1,0 +1,220 @@
+"""The ops that ONNX Runtime's quantiser writes for a model in operator form."""
+
+from __future__ import annotations
+
+from typing import Literal
+
+import numpy as np
+
+from dualnet.builder import Builder, normalize_axis
+from dualnet.expr import F32
+from dualnet.frontends.lowerings import iota
+from dualnet.frontends.onnx.ops import elementwise, products, quantized, reductions, windows
+from dualnet.frontends.onnx.ops.common import keeping_shape, move_axis, require, scalar
+from dualnet.frontends.onnx.ops.quantized import per_column, rescaled, shrunk
+from dualnet.frontends.onnx.registry import MICROSOFT, Ints, op
+from dualnet.graph import Value
+
+Zero = Value | None
+
+op("QuantizeLinear", domain=MICROSOFT, reads_narrow=True)(quantized.quantize)
+op("DequantizeLinear", domain=MICROSOFT, reads_narrow=True)(quantized.dequantize)
+
+
+def _real(b: Builder, x: Value, scale: Value, zero: Zero) -> Value:
+    return quantized.dequantize(b, x, scalar(b, scale), zero)
+
+
+def _like(b: Builder, y: Value, x: Value, scale: Value, zero: Zero) -> Value:
+    """`y` quantised to the type of `x`."""
+    return quantized.quantize(b, y, scalar(b, scale), zero or b.constant(0, x.dtype))
+
+
+def _register_arithmetic(name: str, function: str) -> None:
+    @op(name, domain=MICROSOFT)
+    def lower(
+        b: Builder,
+        x: Value,
+        x_scale: Value,
+        x_zero: Zero,
+        y: Value,
+        y_scale: Value,
+        y_zero: Zero,
+        scale: Value,
+        zero: Zero = None,
+    ) -> Value:
+        return _like(b, b.map(function, _real(b, x, x_scale, x_zero), _real(b, y, y_scale, y_zero)), x, scale, zero)
+
+
+_register_arithmetic("QLinearAdd", "add")
+_register_arithmetic("QLinearMul", "mul")
+
+
+@op("QLinearWhere", domain=MICROSOFT)
+def choose(
+    b: Builder,
+    condition: Value,
+    x: Value,
+    x_scale: Value,
+    x_zero: Zero,
+    y: Value,
+    y_scale: Value,
+    y_zero: Zero,
+    scale: Value,
+    zero: Zero = None,
+) -> Value:
+    chosen = b.map("where", condition, _real(b, x, x_scale, x_zero), _real(b, y, y_scale, y_zero))
+    return _like(b, chosen, x, scale, zero)
+
+
+@op("QLinearSigmoid", domain=MICROSOFT)
+def sigmoid(b: Builder, x: Value, x_scale: Value, x_zero: Zero, scale: Value, zero: Zero = None) -> Value:
+    return _like(b, b.map("logistic", _real(b, x, x_scale, x_zero)), x, scale, zero)
+
+
+@op("QLinearLeakyRelu", domain=MICROSOFT)
+def leaky_relu(
+    b: Builder, x: Value, x_scale: Value, x_zero: Zero, scale: Value, zero: Zero = None, *, alpha: float = 0.01
+) -> Value:
+    return _like(b, elementwise.leaky_relu(b, _real(b, x, x_scale, x_zero), alpha=alpha), x, scale, zero)
+
+
+@op("QLinearSoftmax", domain=MICROSOFT)
+def softmax(
+    b: Builder, x: Value, x_scale: Value, x_zero: Zero, scale: Value, zero: Zero = None, *, axis: int = -1, opset: int
+) -> Value:
+    """Here `opset` is an attribute: that of the Softmax that the node was made from."""
+    real, axis = _real(b, x, x_scale, x_zero), normalize_axis(axis, x.rank)
+    y = reductions.flattened(reductions.softmax, b, real, axis) if opset < 13 else reductions.softmax(b, real, axis)
+    return _like(b, y, x, scale, zero)
+
+
+@op("QLinearConcat", domain=MICROSOFT)
+def concat(b: Builder, scale: Value, zero: Value, *triples: Value, axis: int) -> Value:
+    require(triples and len(triples) % 3 == 0, "each part needs a tensor, a scale and a zero point")
+    parts = [_real(b, *triples[start : start + 3]) for start in range(0, len(triples), 3)]
+    return _like(b, b.concat(parts, axis), zero, scale, zero)
+
+
+@op("QLinearGlobalAveragePool", domain=MICROSOFT)
+def global_average_pool(
+    b: Builder, x: Value, x_scale: Value, x_zero: Zero, scale: Value, zero: Zero = None, *, channels_last: bool = False
+) -> Value:
+    axes = range(1, x.rank - 1) if channels_last else range(2, x.rank)
+    return _like(b, b.reduce(_real(b, x, x_scale, x_zero), "mean", axes), x, scale, zero)
+
+
+@op("QLinearAveragePool", domain=MICROSOFT)
+def average_pool(
+    b: Builder,
+    x: Value,
+    x_scale: Value,
+    x_zero: Zero,
+    scale: Value,
+    zero: Zero = None,
+    *,
+    kernel_shape: Ints,
+    auto_pad: windows.AutoPad = "NOTSET",
+    ceil_mode: bool = False,
+    channels_last: bool = False,
+    count_include_pad: bool = False,
+    pads: Ints = (),
+    strides: Ints = (),
+) -> Value:
+    channels = -1 if channels_last else 1
+    real = move_axis(b, _real(b, x, x_scale, x_zero), channels, 1)
+    y = windows.average_pool(
+        b,
+        real,
+        kernel_shape=kernel_shape,
+        auto_pad=auto_pad,
+        ceil_mode=ceil_mode,
+        count_include_pad=count_include_pad,
+        pads=pads,
+        strides=strides,
+    )
+    return _like(b, move_axis(b, y, 1, channels), x, scale, zero)
+
+
+@op("QGemm", domain=MICROSOFT)
+def gemm(
+    b: Builder,
+    x: Value,
+    x_scale: Value,
+    x_zero: Value,
+    w: Value,
+    w_scale: Value,
+    w_zero: Value,
+    bias: Value | None = None,
+    scale: Value | None = None,
+    zero: Zero = None,
+    *,
+    alpha: float = 1.0,
+    transA: bool = False,
+    transB: bool = False,
+) -> Value:
+    weights = shrunk(b, b.transpose(w, (1, 0)) if transB else w, per_column(b, w_zero))
+    total = products.gemm(b, shrunk(b, x, scalar(b, x_zero)), weights, transA=transA)
+    scales = [b.map("mul", scalar(b, x_scale), alpha), per_column(b, w_scale), *([scalar(b, scale)] if scale else [])]
+    y = rescaled(b, total, bias, *scales)
+    return quantized.requantize(b, y, scalar(b, zero) if zero else b.constant(0, x.dtype)) if scale else y
+
+
+@op("MatMulIntegerToFloat", domain=MICROSOFT)
+def matmul_to_float(
+    b: Builder,
+    x: Value,
+    w: Value,
+    x_scale: Value,
+    w_scale: Value,
+    x_zero: Zero = None,
+    w_zero: Zero = None,
+    bias: Value | None = None,
+) -> Value:
+    total = b.matmul(shrunk(b, x, x_zero and per_column(b, x_zero)), shrunk(b, w, w_zero and per_column(b, w_zero)))
+    y = rescaled(b, total, None, per_column(b, x_scale), per_column(b, w_scale))
+    return b.cast(keeping_shape(b, "add", y, bias), x_scale.dtype)
+
+
+@op("DynamicQuantizeMatMul", domain=MICROSOFT)
+def dynamic_matmul(
+    b: Builder, x: Value, w: Value, w_scale: Value, w_zero: Zero = None, bias: Value | None = None
+) -> Value:
+    steps, x_scale, x_zero = quantized.dynamic_quantize(b, x)
+    return matmul_to_float(b, steps, w, x_scale, w_scale, x_zero, w_zero, bias)
+
+
+def _unpacked(b: Builder, packed: Value, rows: int, bits: int) -> Value:
+    require(packed.dtype == np.uint8, f"{packed.name!r} must hold bytes, but is {packed}")
+    shifts = b.constant(np.arange(0, 8, bits), np.uint8)
+    codes = b.map(lambda byte, shift: byte >> shift & (1 << bits) - 1, b.reshape(packed, (packed.size, 1)), shifts)
+    return b.reshape(codes, (rows, -1))
+
+
+@op("MatMulNBits", domain=MICROSOFT)
+def matmul_with_packed_weights(
+    b: Builder,
+    x: Value,
+    w: Value,
+    scales: Value,
+    zeros: Zero = None,
+    groups: Value | None = None,
+    bias: Value | None = None,
+    *,
+    K: int,
+    N: int,
+    block_size: int,
+    bits: Literal[2, 4, 8] = 4,
+    accuracy_level: Literal[0, 1, 2, 3, 4] = 0,
+) -> Value:
+    """`accuracy_level` allows a lower precision than the full one that is used here."""
+    require(min(K, N, block_size) > 0, "K, N and block_size must be positive")
+    scales, blocks = b.reshape(scales, (N, -1)), groups or b.map("div", iota(b, K), block_size)
+    zero = b.constant(1 << (bits - 1), F32)
+    if zeros:
+        zero = b.gather(
+            _unpacked(b, zeros, N, bits) if zeros.dtype == np.uint8 else b.reshape(zeros, (N, -1)), blocks, 1
+        )
+    steps = quantized.centred(b, b.narrow(_unpacked(b, w, N, bits), 1, 0, K), zero, F32)
+    weights = b.cast(keeping_shape(b, "mul", steps, b.gather(scales, blocks, 1)), x.dtype)
+    return keeping_shape(b, "add", b.matmul(x, b.transpose(weights, (1, 0))), bias)

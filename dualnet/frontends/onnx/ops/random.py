@@ -1,0 +1,128 @@
+"""Random ops. A node's `seed` takes the place of the network's; either way, each run draws new numbers."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from dualnet.builder import Builder
+from dualnet.expr import F32, I32, where
+from dualnet.frontends.onnx.ops.common import read_number, scalar
+from dualnet.frontends.onnx.registry import Ints, op
+from dualnet.frontends.random import draw, multinomial, normal
+from dualnet.graph import Value
+
+
+def _seeded(b: Builder, state: Value, seed: float | None) -> Value:
+    if seed is None:
+        return state
+    bits = seed % (1 << 32) if isinstance(seed, int) else np.float32(seed).view(np.uint32)
+    return b.concat([b.constant([bits], np.uint32), b.narrow(state, 0, 1, 1)], 0)
+
+
+@op("RandomUniform")
+def random_uniform(
+    b: Builder,
+    state: Value,
+    *,
+    shape: Ints,
+    dtype: np.dtype = F32,
+    high: float = 1.0,
+    low: float = 0.0,
+    seed: float | None = None,
+    stream: int,
+) -> Value:
+    return b.cast(draw(b, _seeded(b, state, seed), shape, stream, lambda u, _: u * (high - low) + low), dtype)
+
+
+@op("RandomNormal")
+def random_normal(
+    b: Builder,
+    state: Value,
+    *,
+    shape: Ints,
+    dtype: np.dtype = F32,
+    mean: float = 0.0,
+    scale: float = 1.0,
+    seed: float | None = None,
+    stream: int,
+) -> Value:
+    return b.cast(draw(b, _seeded(b, state, seed), shape, stream, lambda u, v: normal(u, v) * scale + mean), dtype)
+
+
+@op("RandomUniformLike")
+def random_uniform_like(
+    b: Builder,
+    state: Value,
+    x: Value,
+    *,
+    dtype: np.dtype | None = None,
+    high: float = 1.0,
+    low: float = 0.0,
+    seed: float | None = None,
+    stream: int,
+) -> Value:
+    dtype = x.dtype if dtype is None else dtype
+    return random_uniform(b, state, shape=x.shape, dtype=dtype, high=high, low=low, seed=seed, stream=stream)
+
+
+@op("RandomNormalLike")
+def random_normal_like(
+    b: Builder,
+    state: Value,
+    x: Value,
+    *,
+    dtype: np.dtype | None = None,
+    mean: float = 0.0,
+    scale: float = 1.0,
+    seed: float | None = None,
+    stream: int,
+) -> Value:
+    dtype = x.dtype if dtype is None else dtype
+    return random_normal(b, state, shape=x.shape, dtype=dtype, mean=mean, scale=scale, seed=seed, stream=stream)
+
+
+@op("Bernoulli")
+def bernoulli(
+    b: Builder, state: Value, chance: Value, *, dtype: np.dtype | None = None, seed: float | None = None, stream: int
+) -> Value:
+    noise = random_uniform(b, state, shape=chance.shape, seed=seed, stream=stream)
+    return b.cast(b.map("lt", noise, b.cast(chance, F32)), chance.dtype if dtype is None else dtype)
+
+
+@op("Multinomial")
+def sample_classes(
+    b: Builder,
+    state: Value,
+    logits: Value,
+    *,
+    dtype: np.dtype = I32,
+    sample_size: int = 1,
+    seed: float | None = None,
+    stream: int,
+) -> Value:
+    return b.cast(multinomial(b, _seeded(b, state, seed), logits, sample_size, stream), dtype)
+
+
+@op("Dropout", since=7)
+def dropout_for_inference(b: Builder, x: Value, *, ratio: float = 0.5, version: int) -> tuple[Value, Value]:
+    """Before opset 12 the op has no training mode, so nothing is dropped whatever the ratio."""
+    return x, b.broadcast(b.constant(1, x.dtype if version < 10 else bool), x.shape)
+
+
+@op("Dropout", since=12)
+def dropout(
+    b: Builder,
+    state: Value,
+    x: Value,
+    ratio: Value | None = None,
+    training: Value | None = None,
+    *,
+    seed: int | None = None,
+    stream: int,
+    version: int,
+) -> tuple[Value, Value]:
+    if training is None or not read_number(b, training):
+        return dropout_for_inference(b, x, version=version)
+    share = b.constant(0.5, F32) if ratio is None else b.cast(scalar(b, ratio), F32)
+    kept = b.map("le", share, random_uniform(b, state, shape=x.shape, seed=seed, stream=stream))
+    return b.cast(b.map(lambda k, v, p: where(k, v / (1 - p).cast(v.dtype), 0), kept, x, share), x.dtype), kept

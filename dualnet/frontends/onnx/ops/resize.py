@@ -1,0 +1,204 @@
+"""Resize and Upsample, as tables of source positions and weights for each axis."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import numpy as np
+
+from dualnet.builder import Builder
+from dualnet.expr import F32, F64, I32, call
+from dualnet.frontends.onnx.ops.common import along, distinct_axes, read_ints, require
+from dualnet.frontends.onnx.registry import Floats, Ints, op
+from dualnet.graph import Value
+from dualnet.ops.pooling import Resample
+
+Coordinates = Literal[
+    "half_pixel",
+    "half_pixel_symmetric",
+    "pytorch_half_pixel",
+    "align_corners",
+    "asymmetric",
+    "tf_half_pixel_for_nn",
+    "tf_crop_and_resize",
+]
+Rounding = Literal["round_prefer_floor", "round_prefer_ceil", "floor", "ceil"]
+Taps = tuple[np.ndarray, np.ndarray]
+"""Source indices and their weights, each of shape (output size, taps)."""
+
+_ROUNDINGS = {
+    "round_prefer_floor": lambda at: np.ceil(at - 0.5),
+    "round_prefer_ceil": lambda at: np.floor(at + 0.5),
+    "floor": np.floor,
+    "ceil": np.ceil,
+}
+
+
+@dataclass(frozen=True)
+class _Axis:
+    source: int
+    target: int
+    scale: float
+    start: float = 0.0
+    end: float = 1.0
+
+    def positions(self, coordinates: str, dtype: np.dtype) -> np.ndarray:
+        """Where each output cell lies in the input."""
+        at, scale, last = np.arange(self.target, dtype=dtype), dtype.type(self.scale), self.source - 1
+        if coordinates == "align_corners":
+            return at * last / max(self.target - 1, 1)
+        if coordinates == "tf_crop_and_resize":
+            start, end = dtype.type(self.start), dtype.type(self.end)
+            return (
+                start * last + at * (end - start) * last / (self.target - 1)
+                if self.target > 1
+                else at + (start + end) / 2 * last
+            )
+        if coordinates == "asymmetric" or (coordinates == "pytorch_half_pixel" and self.target == 1):
+            return at / scale
+        if coordinates == "half_pixel_symmetric":
+            return (self.source - self.target / scale) / 2 + (at + 0.5) / scale - 0.5
+        return (at + 0.5) / scale - (0 if coordinates == "tf_half_pixel_for_nn" else 0.5)
+
+
+def cubic_weight(distance: Any, a: float) -> tuple[Any, Any]:
+    """Keys's kernel at a distance of up to 1, and from 1 to 2. It suits arrays and terms alike."""
+    return (distance * (a + 2) - (a + 3)) * distance * distance + 1, (
+        ((distance - 5) * distance + 8) * distance - 4
+    ) * a
+
+
+@dataclass(frozen=True)
+class _Method:
+    mode: str
+    coordinates: str
+    rounding: str
+    cubic_a: float = -0.75
+    antialias: bool = False
+    exclude_outside: bool = False
+
+    def taps(self, b: Builder, axis: _Axis) -> Taps:
+        if self.mode == "nearest":  # float32 is what decides the ties in the frameworks that models come from
+            nearest = _ROUNDINGS[self.rounding](axis.positions(self.coordinates, F32))
+            return nearest.clip(0, axis.source - 1).astype(I32)[:, None], np.ones((axis.target, 1))
+        stretch = min(axis.scale, 1) if self.antialias else 1
+        reach = math.ceil((2 if self.mode == "cubic" else 1) / stretch)
+        b.limits.check_tensor((axis.target, 2 * reach), F64)
+        at = axis.positions(self.coordinates, F64)[:, None]
+        cells = np.floor(at) + np.arange(1 - reach, reach + 1)
+        distance = np.abs(cells - at) * stretch
+        if self.mode == "cubic":
+            weights = np.select([distance <= 1, distance < 2], cubic_weight(distance, self.cubic_a))
+        else:
+            weights = (1 - distance).clip(0)
+        if self.exclude_outside:
+            weights = weights * ((cells >= 0) & (cells < axis.source))
+        total = weights.sum(1, keepdims=True)
+        return cells.clip(0, axis.source - 1).astype(I32), weights / np.where(total == 0, 1, total)
+
+
+def _resample(b: Builder, x: Value, tables: dict[int, Taps]) -> Value:
+    """Two axes at a time. The others become the batch and the features."""
+    pending = sorted(tables)
+    while pending:
+        pair, pending = pending[-2:], pending[:-2]
+        others = [axis for axis in range(x.rank) if axis not in pair]
+        kept, sizes = [x.shape[axis] for axis in others], [x.shape[axis] for axis in pair]
+        image = (math.prod(kept[:1]), math.prod(kept[1:]), *(1, *sizes)[-2:])
+        both = [(np.zeros((1, 1)), np.ones((1, 1))), *(tables[axis] for axis in pair)][-2:]
+        constants = [b.constant(table, dtype) for taps in both for table, dtype in zip(taps, (I32, F32), strict=True)]
+        y = b.add(Resample(), b.reshape(b.transpose(x, others + pair), image), *constants)
+        x = b.transpose(b.reshape(y, (*kept, *y.shape[-len(pair) :])), np.argsort(others + pair))
+    return x
+
+
+def _resize(b: Builder, x: Value, axes: dict[int, _Axis], methods: dict[int, _Method]) -> Value:
+    shape = tuple(axes[index].target if index in axes else size for index, size in enumerate(x.shape))
+    require(min(shape, default=0) >= 0 and (x.size or 0 in shape), f"cannot resize {x} to {list(shape)}")
+    b.limits.check_tensor(shape, x.dtype)
+    if 0 in shape:
+        return b.constant(np.zeros(shape, x.dtype))
+    changed = {index: axis for index, axis in axes.items() if axis != _Axis(axis.source, axis.source, 1)}
+    tables = {index: methods[index].taps(b, axis) for index, axis in changed.items()}
+    if x.dtype.kind == "f":
+        return _resample(b, x, tables)
+    if all(method.mode == "nearest" for method in methods.values()):
+        for index, (cells, _) in tables.items():
+            x = b.gather(x, b.constant(cells[:, 0]), index)
+        return x
+    real = _resample(b, b.cast(x, F32 if x.dtype.itemsize <= 2 else F64), tables)
+    return b.map(lambda v: call("rint", v).cast(x.dtype), real)
+
+
+def _by_scales(x: Value, chosen: list[int], scales: Floats) -> list[_Axis]:
+    require(len(scales) == len(chosen), f"it needs {len(chosen)} scales, but has {len(scales)}")
+    require(all(0 < scale < 1 << 31 for scale in scales), f"its scales {list(scales)} must be positive and finite")
+    sizes = [x.shape[index] for index in chosen]
+    return [
+        _Axis(n, int(np.float32(n) * np.float32(s)) if s != 1 else n, s) for n, s in zip(sizes, scales, strict=True)
+    ]
+
+
+def _by_sizes(x: Value, chosen: list[int], targets: Ints, policy: str) -> list[_Axis]:
+    require(len(targets) == len(chosen), f"it needs {len(chosen)} sizes, but has {len(targets)}")
+    axes = [_Axis(x.shape[index], n, n / max(x.shape[index], 1)) for index, n in zip(chosen, targets, strict=True)]
+    if policy == "stretch":
+        return axes
+    scale = (min if policy == "not_larger" else max)(axis.scale for axis in axes)
+    return [_Axis(axis.source, math.floor(axis.source * scale + 0.5), scale) for axis in axes]
+
+
+def _read_floats(b: Builder, value: Value) -> Floats:
+    require(value.rank == 1 and value.size <= 2 * b.limits.rank, f"{value.name!r} must be a short list, not {value}")
+    return tuple(b.read(value).tolist())
+
+
+@op("Upsample", since=7)
+def upsample(b: Builder, x: Value, *, scales: Floats, mode: Literal["nearest", "linear"] = "nearest") -> Value:
+    axes = dict(enumerate(_by_scales(x, list(range(x.rank)), scales)))
+    methods = {i: _Method(mode, "asymmetric", "ceil" if axis.scale < 1 else "floor") for i, axis in axes.items()}
+    return _resize(b, x, axes, methods)
+
+
+@op("Upsample", since=9)
+@op("Resize")
+def upsample_by_input(b: Builder, x: Value, scales: Value, *, mode: Literal["nearest", "linear"] = "nearest") -> Value:
+    return upsample(b, x, scales=_read_floats(b, scales), mode=mode)
+
+
+@op("Resize", since=11)
+def resize(
+    b: Builder,
+    x: Value,
+    region: Value | None = None,
+    scales: Value | None = None,
+    sizes: Value | None = None,
+    *,
+    antialias: bool = False,
+    axes: Ints = (),
+    coordinate_transformation_mode: Coordinates = "half_pixel",
+    cubic_coeff_a: float = -0.75,
+    exclude_outside: bool = False,
+    extrapolation_value: float = 0.0,
+    keep_aspect_ratio_policy: Literal["stretch", "not_larger", "not_smaller"] = "stretch",
+    mode: Literal["nearest", "linear", "cubic"] = "nearest",
+    nearest_mode: Rounding = "round_prefer_floor",
+) -> Value:
+    chosen, coordinates = distinct_axes(axes or range(x.rank), x.rank), coordinate_transformation_mode
+    factors, targets = _read_floats(b, scales) if scales else (), read_ints(b, sizes) if sizes and sizes.size else ()
+    require(bool(factors) != bool(targets), "it needs either scales or sizes")
+    changes = _by_scales(x, chosen, factors) if factors else _by_sizes(x, chosen, targets, keep_aspect_ratio_policy)
+    if coordinates == "tf_crop_and_resize":
+        edges = _read_floats(b, region) if region else ()
+        require(len(edges) == 2 * len(chosen) and np.isfinite(edges).all(), "its roi needs two numbers for each axis")
+        changes = [_Axis(a.source, a.target, a.scale, *edges[i :: len(chosen)]) for i, a in enumerate(changes)]
+    method = _Method(mode, coordinates, nearest_mode, cubic_coeff_a, antialias, exclude_outside)
+    y = _resize(b, x, dict(zip(chosen, changes, strict=True)), dict.fromkeys(chosen, method))
+    for index, axis in zip(chosen, changes, strict=True):
+        if coordinates == "tf_crop_and_resize" and y.size:
+            at = axis.positions(coordinates, F32)
+            if (outside := (at < 0) | (at > axis.source - 1)).any():
+                y = b.map("where", along(b, b.constant(outside), y, index), extrapolation_value, y)
+    return y

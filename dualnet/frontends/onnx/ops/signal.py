@@ -1,0 +1,85 @@
+"""Fourier transforms and mel filters. The window functions come from the standard's own definitions."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from dualnet.builder import Builder, normalize_axis
+from dualnet.expr import F32, F64
+from dualnet.frontends.lowerings import iota
+from dualnet.frontends.onnx.ops.common import along, read_int, read_number, require, require_rank
+from dualnet.frontends.onnx.registry import op
+from dualnet.graph import Value
+from dualnet.ops.fourier import Fourier
+
+
+def _with_length(b: Builder, x: Value, axis: int, length: int) -> Value:
+    missing = [max(0, length - x.shape[axis]) * (other == axis) for other in range(x.rank)]
+    return b.narrow(b.pad(x, [0] * x.rank, missing), axis, 0, length)
+
+
+@op("DFT")
+def dft(
+    b: Builder, x: Value, length: Value | None = None, *, axis: int = 1, inverse: bool = False, onesided: bool = False
+) -> Value:
+    require_rank(x, 2)
+    axis, parts = normalize_axis(axis, x.rank), x.shape[-1]
+    require(
+        parts in ((2 if inverse else 1,) if onesided else (1, 2)), f"{x} has the wrong last axis for this transform"
+    )
+    size = read_int(b, length) if length else 2 * (x.shape[axis] - 1) if inverse and onesided else x.shape[axis]
+    require(size > 0, f"its length must be positive, not {size}")
+    if inverse and onesided:  # each bin but the first and the middle one also stands for its mirror image
+        x = _with_length(b, x, axis, size // 2 + 1)
+        copies = b.map(lambda k: ((k > 0) & (k * 2 < size)).cast(x.dtype) + 1, iota(b, x.shape[axis]))
+        x = b.cast(b.map("mul", x, along(b, copies, x, axis)), x.dtype)
+    y = b.add(Fourier(axis, inverse), _with_length(b, _with_length(b, x, axis, size), x.rank - 1, 2))
+    return y if not onesided else b.narrow(y, -1, 0, 1) if inverse else b.narrow(y, axis, 0, size // 2 + 1)
+
+
+@op("DFT", since=20)
+def dft_by_input(
+    b: Builder,
+    x: Value,
+    length: Value | None = None,
+    axis: Value | None = None,
+    *,
+    inverse: bool = False,
+    onesided: bool = False,
+) -> Value:
+    return dft(b, x, length, axis=read_int(b, axis) if axis else -2, inverse=inverse, onesided=onesided)
+
+
+@op("STFT")
+def stft(
+    b: Builder,
+    x: Value,
+    step: Value,
+    window: Value | None = None,
+    length: Value | None = None,
+    *,
+    onesided: bool = True,
+) -> Value:
+    x = b.unsqueeze(x, 2) if x.rank == 2 else x  # PyTorch leaves the last axis off a real signal
+    require_rank(x, 3, 3)
+    hop, size = read_int(b, step), read_int(b, length) if length else window.size if window else x.shape[1]
+    require(hop > 0 and 0 < size <= x.shape[1], f"cannot cut {x} into frames of {size} in steps of {hop}")
+    starts = b.unsqueeze(iota(b, (x.shape[1] - size) // hop + 1), 1)
+    frames = b.gather(x, b.map(lambda frame, offset: frame * hop + offset, starts, iota(b, size)), 1)
+    frames = b.map("mul", frames, along(b, window, frames, 2)) if window else frames
+    return dft(b, frames, axis=2, onesided=onesided)
+
+
+@op("MelWeightMatrix")
+def mel_filters(
+    b: Builder, bands: Value, length: Value, rate: Value, low: Value, high: Value, *, output_datatype: np.dtype = F32
+) -> Value:
+    count, size, hertz = (read_int(b, value) for value in (bands, length, rate))
+    limits = np.array([read_number(b, low), read_number(b, high)])
+    require(min(count, size, hertz) > 0 and 0 <= limits[0] <= limits[1] < hertz, "its sizes or edges are out of range")
+    b.limits.check_tensor((size // 2 + 1, count + 2), F64)
+    pitches = np.linspace(*np.log1p(limits / 700), count + 2, endpoint=False)  # the mel scale, but for a factor
+    edges = (size + 1) * 700 * np.expm1(pitches) // hertz
+    left, peak, right, bins = edges[:-2], edges[1:-1], edges[2:], np.arange(size // 2 + 1)[:, None]
+    widths = np.where(bins < peak, peak - left, right - peak).clip(1)
+    return b.constant((1 - np.abs(bins - peak) / widths).clip(0), output_datatype)
