@@ -55,10 +55,10 @@ class Pool(Op):
         total = np.zeros(shape)
         for _, cells in self.window.taps(x, self.size, 0):
             total += cells
-        counts = np.ix_(*(self._cells(axis, size) for axis, size in enumerate(x.shape[2:])))
+        counts = np.ix_(*(self.cells(axis, size) for axis, size in enumerate(x.shape[2:])))
         return total / np.maximum(math.prod(counts), 1)
 
-    def _cells(self, axis: int, size: int) -> np.ndarray:
+    def cells(self, axis: int, size: int) -> np.ndarray:
         """How many cells along one axis count toward each window's divisor."""
         window = self.window
         first = np.arange(self.size[axis]) * window.stride[axis] - window.before[axis]

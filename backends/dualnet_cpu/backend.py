@@ -1,0 +1,74 @@
+"""The CPU's side of the backend protocol."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+
+import llvmlite
+
+from dualnet.backend import Backend, Device, Executable, Kernel, Refusal
+from dualnet.constant import WeightStore
+from dualnet.errors import BackendError, InputError
+from dualnet.graph import Graph, Node, Op
+from dualnet.ops.elementwise import unfuse
+from dualnet.options import Options
+from dualnet.schedule import schedule
+from dualnet_cpu.executable import CpuExecutable
+from dualnet_cpu.families import families_for
+from dualnet_cpu.launch import Machine
+from dualnet_cpu.machine import cpu_name, default_threads, host_target, l2_bytes
+from dualnet_cpu.workspace import Workspaces
+
+
+class Cpu(Backend):
+    name = "cpu"
+
+    def __init__(self, options: Options) -> None:
+        super().__init__(options)
+        (self.device,) = self.devices()
+        if self.device.problem:
+            raise BackendError(self.device.problem)
+        if options.device not in (None, 0, self.device, self.device.name):
+            raise InputError(f"the cpu backend has no device {options.device!r}; it has only {self.device.name!r}")
+        self._machine = Machine(host_target(), int(options.threads or default_threads()), l2_bytes(), WeightStore())
+        self._workspaces = Workspaces(self._machine.threads)
+
+    @classmethod
+    def devices(cls) -> list[Device]:
+        try:
+            target = host_target()
+        except BackendError as error:
+            return [Device(cls.name, cpu_name(), "cpu", problem=str(error))]
+        driver = f"llvmlite {llvmlite.__version__}, {target.cpu}, {target.vector_bytes * 8}-bit vectors"
+        return [Device(cls.name, cpu_name(), "cpu", driver=driver)]
+
+    def implements(self, op: Op) -> bool:
+        return bool(families_for(op))
+
+    def fuses(self, node: Node) -> bool:
+        return any(family.fuses for family in families_for(node.op))
+
+    def kernels(self, node: Node) -> Iterable[Kernel]:
+        core, inputs, epilogue, _ = unfuse(node)
+        offered = False
+        for family in families_for(core):
+            for kernel in family.offer(node, self._machine) if family.fuses or epilogue is None else ():
+                offered = True
+                yield kernel
+        if not offered:
+            raise Refusal(f"no kernel computes {core.label} of {', '.join(map(repr, inputs))}")
+
+    def compile(self, graph: Graph, kernels: Mapping[Node, Kernel]) -> Executable:
+        tasks = schedule(graph, kernels, lambda node, *_: next(iter(self.kernels(node))), self.options.optimize)
+        try:
+            return CpuExecutable(graph, tasks, self._machine, self._workspaces)
+        except MemoryError as error:
+            raise BackendError(f"there is not enough memory for the weights: {error}") from error
+
+    def measure_peak(self) -> tuple[float, float]:
+        from dualnet_cpu.peak import measure_peak
+
+        return measure_peak(self._machine, self._workspaces)
+
+    def close(self) -> None:
+        self._workspaces.close()

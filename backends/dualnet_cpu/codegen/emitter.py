@@ -1,0 +1,221 @@
+"""Emits one routine: its control flow, variables and memory accesses."""
+
+from __future__ import annotations
+
+import builtins
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+from llvmlite import ir
+
+from dualnet.expr import BOOL, F16, I32, I64
+from dualnet_cpu.codegen.halves import U16, narrow, widen
+from dualnet_cpu.codegen.vectors import Vec, llvm_type
+from dualnet_cpu.machine import Target
+
+U8 = np.dtype("uint8")
+_POINTER = ir.PointerType()
+
+
+class Variable:
+    """A value that loops and branches may change. It ends up in a register."""
+
+    def __init__(self, e: Emitter, initial: Vec) -> None:
+        self._initial, self._slot = initial, e.alloca(initial.ir.type)
+        self.value = initial
+
+    @property
+    def value(self) -> Vec:
+        return self._initial.like(self._initial.e.builder.load(self._slot))
+
+    @value.setter
+    def value(self, value: Vec) -> None:
+        self._initial.e.builder.store(value.ir, self._slot)
+
+
+class Emitter:
+    """A Python `for` over `range` or `while_` emits a loop, whose body Python runs once. Never `break` from one."""
+
+    def __init__(self, target: Target, name: str) -> None:
+        self.target, self.name = target, name
+        self.module = ir.Module()
+        self.builder: Any = None
+
+    def arguments(self, count: int) -> list[Vec]:
+        """Begin the routine. All its arguments are int64."""
+        word = llvm_type(I64)
+        function = ir.Function(self.module, ir.FunctionType(word, [word] * count), self.name)
+        function.attributes.add("nounwind")
+        self._prologue = ir.IRBuilder(function.append_basic_block())
+        self.builder = ir.IRBuilder(function.append_basic_block())
+        self._prologue.position_before(self._prologue.branch(self.builder.block))
+        return [Vec(self, argument, I64) for argument in function.args]
+
+    def finish(self) -> str:
+        self.builder.ret(llvm_type(I64)(0))
+        return str(self.module)
+
+    def constant(self, value: Any, dtype: np.dtype = I64, lanes: int = 1) -> Vec:
+        """One number for all lanes, or a list with one for each."""
+        number = float if dtype.kind == "f" else (lambda x: int(x) & 1) if dtype == BOOL else int
+        values = [number(x) for x in (value if isinstance(value, list) else [value] * lanes)]
+        kind = llvm_type(dtype, len(values))
+        return Vec(self, ir.Constant(kind, values if len(values) > 1 else values[0]), dtype, len(values))
+
+    def alike(self, *values: Vec | float) -> list[Vec]:
+        vectors = [value for value in values if isinstance(value, Vec)]
+        dtype, lanes = vectors[0].dtype if vectors else I64, max((vector.lanes for vector in vectors), default=1)
+        assert all(vector.dtype == dtype for vector in vectors), [vector.dtype for vector in vectors]
+        return [x.splat(lanes) if isinstance(x, Vec) else self.constant(x, dtype, lanes) for x in values]
+
+    def first_lanes(self, count: Vec, lanes: int) -> Vec:
+        """The mask of the lanes below `count`."""
+        return self.constant(list(range(lanes)), I32) < self.min(count, lanes).cast(I32)
+
+    def select(self, condition: Vec, a: Vec | float, b: Vec | float) -> Vec:
+        a, b = self.alike(a, b)
+        lanes = max(condition.lanes, a.lanes)
+        a, b = a.splat(lanes), b.splat(lanes)
+        return a.like(self.builder.select(condition.ir, a.ir, b.ir))
+
+    def min(self, a: Vec | float, b: Vec | float) -> Vec:
+        """One instruction, which gives `a` if either is NaN."""
+        a, b = self.alike(a, b)
+        return self.select(b < a, b, a)
+
+    def max(self, a: Vec | float, b: Vec | float) -> Vec:
+        """One instruction, which gives `a` if either is NaN."""
+        a, b = self.alike(a, b)
+        return self.select(b > a, b, a)
+
+    def fma(self, a: Vec, b: Vec | float, c: Vec | float) -> Vec:
+        """`a * b + c`, fused where the CPU can."""
+        return a.apply("fmuladd", b, c) if a.dtype.kind == "f" else a * b + c
+
+    def call(self, name: str, result: Vec | None, *arguments: Any) -> Vec:
+        """Call an intrinsic or a C function, whose result has the type of `result`."""
+        values = [x.ir if isinstance(x, Vec) else x for x in arguments]
+        if name not in self.module.globals:
+            returned = ir.VoidType() if result is None else result.ir.type
+            ir.Function(self.module, ir.FunctionType(returned, [value.type for value in values]), name)
+        value = self.builder.call(self.module.globals[name], values)
+        return Vec(self, value, I64) if result is None else result.like(value)
+
+    def variable(self, initial: Vec | int) -> Variable:
+        return Variable(self, *self.alike(initial))
+
+    def alloca(self, kind: ir.Type) -> Any:
+        return self._prologue.alloca(kind)
+
+    def stack(self, nbytes: int) -> Vec:
+        """The address of a small temporary buffer, aligned to a cache line."""
+        slot = self.alloca(ir.ArrayType(ir.IntType(8), nbytes))
+        slot.align = 64
+        return Vec(self, self.builder.ptrtoint(slot, llvm_type(I64)), I64)
+
+    def while_(self, condition: Callable[[], Vec]) -> Iterator[None]:
+        test, body, after = (self.builder.append_basic_block() for _ in builtins.range(3))
+        self.builder.branch(test)
+        self.builder.position_at_end(test)
+        self.builder.cbranch(condition().ir, body, after)
+        self.builder.position_at_end(body)
+        yield
+        self.builder.branch(test)
+        self.builder.position_at_end(after)
+
+    def range(self, start: Vec | int, stop: Vec | int, step: Vec | int = 1) -> Iterator[Vec]:
+        index = self.variable(start)
+        for _ in self.while_(lambda: index.value < stop):
+            current = index.value
+            yield current
+            index.value = current + step
+
+    @contextmanager
+    def when(self, condition: Vec) -> Iterator[None]:
+        with self.builder.if_then(condition.ir):
+            yield
+
+    def either(self, condition: Vec) -> Iterator[bool]:
+        """`for holds in e.either(c)` emits its body twice: for where the condition holds, then for where not."""
+        with self.builder.if_else(condition.ir) as branches:
+            for holds, branch in zip((True, False), branches, strict=True):
+                with branch:
+                    yield holds
+
+    def vectors(self, start: Vec | int, stop: Vec, lanes: int) -> Iterator[tuple[Vec, Vec | None]]:
+        """Emits its body twice: in a loop over whole vectors, and with a mask for the rest."""
+        whole = stop - ((stop - start) & (lanes - 1))
+        for index in self.range(start, whole, lanes):
+            yield index, None
+        if lanes > 1:
+            with self.when(whole < stop):
+                yield whole, self.first_lanes(stop - whole, lanes)
+
+    def parameter(self, address: Vec, index: Vec | int = 0, dtype: np.dtype = I64) -> Vec:
+        """A word that does not change while the routine runs. A narrower type is in the word's first bytes."""
+        value = self._load_raw(address + index * 8, U8 if dtype == BOOL else dtype, 1, None)
+        value.ir.set_metadata("invariant.load", self.module.add_metadata([]))
+        return value.cast(dtype)
+
+    def read(self, record: Any, address: Vec) -> Any:
+        """A launch's named tuple, with each field as an int64."""
+        return record(*(self.parameter(address, index) for index in builtins.range(len(record._fields))))
+
+    def load(
+        self, address: Vec, dtype: np.dtype = I64, lanes: int = 1, mask: Vec | None = None, stride: Vec | None = None
+    ) -> Vec:
+        """Adjacent elements, or ones `stride` bytes apart. float16 arrives as float32; masked lanes are 0."""
+        stored = _stored(dtype)
+        if stride is None or lanes == 1:
+            raw = self._load_raw(address, stored, lanes, mask)
+        else:  # one by one, which beats the gather instructions of most CPUs
+            raw = self.constant(0, stored, lanes)
+            for lane in builtins.range(lanes):
+                offset = stride * lane if mask is None else self.select(mask.lane(lane), stride * lane, 0)
+                raw = raw.with_lane(lane, self._load_raw(address + offset, stored, 1, None))
+            raw = raw if mask is None else self.select(mask, raw, 0)
+        return widen(raw) if dtype == F16 else raw.cast(dtype)
+
+    def store(
+        self,
+        address: Vec,
+        value: Vec,
+        dtype: np.dtype | None = None,
+        mask: Vec | None = None,
+        stride: Vec | None = None,
+    ) -> None:
+        dtype = value.dtype if dtype is None else dtype
+        raw = narrow(value) if dtype == F16 else value.cast(dtype).cast(_stored(dtype))
+        if stride is not None and raw.lanes > 1:
+            for lane in builtins.range(raw.lanes):
+                self.store(address + stride * lane, raw.lane(lane), mask=None if mask is None else mask.lane(lane))
+        elif mask is None:
+            self.builder.store(raw.ir, self._pointer(address), align=1)
+        elif raw.lanes == 1:
+            with self.when(mask):
+                self.store(address, raw)
+        else:
+            self.call(f"llvm.masked.store.{raw.suffix}.p0", None, raw, self._pointer(address), _int32(1), mask)
+
+    def prefetch(self, address: Vec, level: int = 2) -> None:
+        """Start to fetch a line into that level of cache. Any address is safe."""
+        self.call("llvm.prefetch.p0", None, self._pointer(address), _int32(0), _int32(4 - level), _int32(1))
+
+    def _pointer(self, address: Vec) -> Any:
+        return self.builder.inttoptr(address.ir, _POINTER)
+
+    def _load_raw(self, address: Vec, dtype: np.dtype, lanes: int, mask: Vec | None) -> Vec:
+        zeros = self.constant(0, dtype, lanes)
+        if mask is None or lanes == 1:
+            return zeros.like(self.builder.load(self._pointer(address), align=1, typ=zeros.ir.type))
+        return self.call(f"llvm.masked.load.{zeros.suffix}.p0", zeros, self._pointer(address), _int32(1), mask, zeros)
+
+
+def _stored(dtype: np.dtype) -> np.dtype:
+    return U16 if dtype == F16 else U8 if dtype == BOOL else dtype
+
+
+def _int32(value: int) -> ir.Constant:
+    return llvm_type(I32)(value)

@@ -1,0 +1,105 @@
+"""Drivers and routines: compiled once, kept as object code in the disk cache, and loaded without numba."""
+
+from __future__ import annotations
+
+import hashlib
+import os
+import threading
+from collections.abc import Callable, Hashable
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import llvmlite
+import llvmlite.binding as llvm
+
+from dualnet import cache as disk
+from dualnet_cpu.codegen.emitter import Emitter
+from dualnet_cpu.machine import Target, host_target
+
+_compiling = threading.RLock()
+os.register_at_fork(before=_compiling.acquire, after_in_parent=_compiling.release, after_in_child=_compiling.release)
+
+
+class Native:
+    """A function that has machine code for each tuple of compile-time parameters."""
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        self.function = function
+        self.addresses: dict[Hashable, int] = {}
+
+    def source(self, target: Target, name: str, parameters: tuple[Any, ...]) -> str:
+        raise NotImplementedError
+
+    def address(self, *parameters: Hashable) -> int:
+        """Each parameter needs a `repr` that tells it from every other."""
+        if parameters not in self.addresses:
+            with _compiling:
+                self.addresses[parameters] = self.addresses.get(parameters) or self._load(parameters)
+        return self.addresses[parameters]
+
+    def optimised(self, target: Target, name: str, parameters: tuple[Any, ...]) -> llvm.ModuleRef:
+        generator = target.code_generator()
+        module = llvm.parse_assembly(self.source(target, name, parameters), llvm.create_context())
+        module.triple, module.data_layout = target.triple, str(generator.target_data)
+        for symbol in (*module.functions, *module.global_variables):
+            if symbol.name != name and not symbol.is_declaration:
+                symbol.linkage = "internal"
+        module.verify()
+        tuning = llvm.create_pipeline_tuning_options(speed_level=2)
+        tuning.loop_unrolling = tuning.loop_vectorization = tuning.slp_vectorization = False
+        passes = llvm.create_pass_builder(generator, tuning)
+        passes.getModulePassManager().run(module, passes)
+        return module
+
+    def assembly(self, *parameters: Hashable, target: Target | None = None) -> str:
+        """The code as text, for a kernel's author to read."""
+        target = target or host_target()
+        return target.code_generator().emit_assembly(self.optimised(target, self.function.__name__, parameters))
+
+    def _load(self, parameters: tuple[Any, ...]) -> int:
+        target, function = host_target(), self.function
+        sources = _package_digest(), _file_digest(function.__code__.co_filename)
+        key = disk.digest(sources, llvmlite.__version__, target, function.__module__, function.__qualname__, parameters)
+        name = f"{function.__name__}_{key[:20]}"
+        code = disk.load("cpu", key)
+        if code is None:
+            code = target.code_generator().emit_object(self.optimised(target, name, parameters))
+            disk.store("cpu", key, code)
+        engine = _engine()
+        engine.add_object_file(llvm.ObjectFileRef.from_data(code))
+        engine.finalize_object()
+        return engine.get_function_address(name)
+
+
+class routine(Native):
+    """Marks `function(emitter, *parameters)`, which emits an inner loop with explicit vectors."""
+
+    def source(self, target: Target, name: str, parameters: tuple[Any, ...]) -> str:
+        emitter = Emitter(target, name)
+        self.function(emitter, *parameters)
+        return emitter.finish()
+
+
+class driver(Native):
+    """Marks a function of int64s for numba to compile. It may use `primitives`, but no arrays and no exceptions."""
+
+    def source(self, target: Target, name: str, parameters: tuple[Any, ...]) -> str:
+        from dualnet_cpu.codegen.numba_bridge import translate
+
+        return translate(self.function, name)
+
+
+@cache
+def _engine() -> llvm.ExecutionEngine:
+    return llvm.create_mcjit_compiler(llvm.parse_assembly("", llvm.create_context()), host_target().code_generator())
+
+
+@cache
+def _file_digest(path: str) -> str:
+    return hashlib.sha256(Path(path).read_bytes()).hexdigest()
+
+
+@cache
+def _package_digest() -> str:
+    return disk.digest([_file_digest(str(path)) for path in sorted(Path(__file__).parents[1].rglob("*.py"))])

@@ -1,0 +1,142 @@
+"""Values of a routine that is being emitted. Python's operators on them emit instructions."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from llvmlite import ir
+
+from dualnet.expr import BOOL, I32
+
+if TYPE_CHECKING:
+    from dualnet_cpu.codegen.emitter import Emitter
+
+_FLOATS = {2: ir.HalfType(), 4: ir.FloatType(), 8: ir.DoubleType()}
+
+
+def llvm_type(dtype: np.dtype, lanes: int = 1) -> ir.Type:
+    bits = 1 if dtype == BOOL else dtype.itemsize * 8
+    element = _FLOATS[dtype.itemsize] if dtype.kind == "f" else ir.IntType(bits)
+    return element if lanes == 1 else ir.VectorType(element, lanes)
+
+
+def _arithmetic(floating: str, signed: str, unsigned: str = "", swap: bool = False) -> Callable[[Vec, Any], Vec]:
+    def operator(self: Vec, other: Vec | float) -> Vec:
+        a, b = self.e.alike(other, self) if swap else self.e.alike(self, other)
+        name = floating if a.dtype.kind == "f" else signed if a.dtype.kind == "i" else unsigned or signed
+        return a.like(getattr(self.e.builder, name)(a.ir, b.ir))
+
+    return operator
+
+
+def _comparison(symbol: str) -> Callable[[Vec, Any], Vec]:
+    def operator(self: Vec, other: Vec | float) -> Vec:
+        (a, b), builder = self.e.alike(self, other), self.e.builder
+        floating = builder.fcmp_unordered if symbol == "!=" else builder.fcmp_ordered
+        compare = {"f": floating, "i": builder.icmp_signed}.get(a.dtype.kind, builder.icmp_unsigned)
+        return Vec(self.e, compare(symbol, a.ir, b.ir), BOOL, a.lanes)
+
+    return operator
+
+
+class Vec:
+    """`lanes` elements of one type; one lane is a scalar, and an address is an int64 scalar.
+
+    A number or a scalar beside a vector takes its type and lanes. `//` and `%` truncate, as in C.
+    """
+
+    __slots__ = ("dtype", "e", "ir", "lanes")
+
+    def __init__(self, e: Emitter, value: Any, dtype: np.dtype, lanes: int = 1) -> None:
+        self.e, self.ir, self.dtype, self.lanes = e, value, dtype, lanes
+
+    __add__ = __radd__ = _arithmetic("fadd", "add")
+    __mul__ = __rmul__ = _arithmetic("fmul", "mul")
+    __sub__, __rsub__ = _arithmetic("fsub", "sub"), _arithmetic("fsub", "sub", swap=True)
+    __truediv__, __rtruediv__ = _arithmetic("fdiv", ""), _arithmetic("fdiv", "", swap=True)
+    __floordiv__, __mod__ = _arithmetic("", "sdiv", "udiv"), _arithmetic("frem", "srem", "urem")
+    __and__, __or__, __xor__ = _arithmetic("", "and_"), _arithmetic("", "or_"), _arithmetic("", "xor")
+    __lshift__, __rshift__ = _arithmetic("", "shl"), _arithmetic("", "ashr", "lshr")
+    __lt__, __le__, __gt__, __ge__ = map(_comparison, ("<", "<=", ">", ">="))
+    eq, ne = _comparison("=="), _comparison("!=")
+
+    def __neg__(self) -> Vec:
+        return self.like(self.e.builder.fneg(self.ir)) if self.dtype.kind == "f" else 0 - self
+
+    def __invert__(self) -> Vec:
+        return self ^ -1
+
+    def __bool__(self) -> bool:
+        raise TypeError("this value is known only when the routine runs: use Emitter.when or Emitter.select")
+
+    def like(self, value: Any) -> Vec:
+        return Vec(self.e, value, self.dtype, self.lanes)
+
+    @property
+    def suffix(self) -> str:
+        """The type as the names of LLVM's intrinsics spell it."""
+        element = "i1" if self.dtype == BOOL else f"{'f' if self.dtype.kind == 'f' else 'i'}{self.dtype.itemsize * 8}"
+        return element if self.lanes == 1 else f"v{self.lanes}{element}"
+
+    def apply(self, intrinsic: str, *others: Vec | float) -> Vec:
+        """An elementwise intrinsic, such as `sqrt` or `ctpop`."""
+        first, *rest = self.e.alike(self, *others)
+        return self.e.call(f"llvm.{intrinsic}.{first.suffix}", first, first, *rest)
+
+    def cast(self, dtype: np.dtype) -> Vec:
+        """As `dualnet.expr.convert` does it."""
+        source, builder, kind = self.dtype, self.e.builder, llvm_type(dtype, self.lanes)
+        if dtype == source:
+            return self
+        if dtype == BOOL:
+            return self.ne(0)
+        if source.kind == "f" and dtype.kind != "f":
+            result = self.e.constant(0, dtype, self.lanes)
+            name = f"llvm.fpto{'s' if dtype.kind == 'i' else 'u'}i.sat.{result.suffix}.{self.suffix}"
+            return self.e.call(name, result, self)
+        if source.kind == "f":
+            convert = builder.fpext if dtype.itemsize > source.itemsize else builder.fptrunc
+        elif dtype.kind == "f":
+            convert = builder.sitofp if source.kind == "i" else builder.uitofp
+        elif source == BOOL or dtype.itemsize > source.itemsize:
+            convert = builder.sext if source.kind == "i" else builder.zext
+        else:
+            convert = builder.trunc if dtype.itemsize < source.itemsize else builder.bitcast
+        return Vec(self.e, convert(self.ir, kind), dtype, self.lanes)
+
+    def view(self, dtype: np.dtype) -> Vec:
+        """The same bits as another type. Each bool is one bit."""
+        bits = self.lanes * (1 if self.dtype == BOOL else self.dtype.itemsize * 8)
+        lanes = bits // (1 if dtype == BOOL else dtype.itemsize * 8)
+        return Vec(self.e, self.e.builder.bitcast(self.ir, llvm_type(dtype, lanes)), dtype, lanes)
+
+    def splat(self, lanes: int) -> Vec:
+        if lanes == self.lanes:
+            return self
+        assert self.lanes == 1
+        return self.e.constant(0, self.dtype, lanes).with_lane(0, self).shuffle([0] * lanes)
+
+    def lane(self, index: int) -> Vec:
+        if self.lanes == 1:
+            return self
+        return Vec(self.e, self.e.builder.extract_element(self.ir, llvm_type(I32)(index)), self.dtype)
+
+    def with_lane(self, index: int, scalar: Vec) -> Vec:
+        if self.lanes == 1:
+            return scalar
+        return self.like(self.e.builder.insert_element(self.ir, scalar.ir, llvm_type(I32)(index)))
+
+    def shuffle(self, indices: Sequence[int], other: Vec | None = None) -> Vec:
+        """The lanes at these indices, where those of `other` follow this vector's own."""
+        if len(indices) == 1:
+            return self.lane(indices[0])
+        picks = ir.Constant(llvm_type(I32, len(indices)), list(indices))
+        shuffled = self.e.builder.shuffle_vector(self.ir, (self if other is None else other).ir, picks)
+        return Vec(self.e, shuffled, self.dtype, len(indices))
+
+    def fold(self, combine: Callable[[Vec, Vec], Vec]) -> Vec:
+        """All lanes combined into a scalar, half against half."""
+        half = self.lanes // 2
+        return combine(self.shuffle(range(half)), self.shuffle(range(half, 2 * half))).fold(combine) if half else self

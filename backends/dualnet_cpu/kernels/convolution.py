@@ -1,0 +1,84 @@
+"""Direct convolution, as a matrix product whose rows are read straight from the image."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from functools import partial
+
+import numpy as np
+
+from dualnet.graph import Node
+from dualnet.layout import DTYPE_NAMES
+from dualnet.ops.convolution import Conv
+from dualnet.ops.elementwise import unfuse
+from dualnet.ops.window import Window
+from dualnet.schedule import Task
+from dualnet.strides import Arrangement, View
+from dualnet_cpu.families import family
+from dualnet_cpu.launch import CHANNELS_LAST, CpuKernel, Launch, Machine
+from dualnet_cpu.products import Band, Left, Right, Rows, multiply, packed
+from dualnet_cpu.sink import sink_of
+from dualnet_cpu.strips import Tile, ranked_tiles
+
+_FEW_CHANNELS = 4  # an image of so few, as a network's input is, is read in whatever order it lies
+
+
+def is_planar(op: Conv) -> bool:
+    return op.window.rank == 2
+
+
+@family(Conv, accepts=is_planar, fuses=True)
+def direct(node: Node, machine: Machine) -> Iterator[CpuKernel]:
+    op, (x, weights), _, _ = unfuse(node)
+    assert isinstance(op, Conv)
+    reads = [CHANNELS_LAST if x.shape[1] > _FEW_CHANNELS else None, Arrangement(((0,), (2, 3, 1)))]
+    for tile in ranked_tiles(machine, x.dtype, weights.shape[0] // op.groups, op.terms(x, weights)):
+        name = f"conv_{DTYPE_NAMES[x.dtype]}_{tile}"
+        yield CpuKernel(name=name, reads=reads, writes=[CHANNELS_LAST], launches=partial(_launches, machine, op, tile))
+
+
+def _launches(machine: Machine, op: Conv, tile: Tile, task: Task) -> list[Launch]:
+    (x, weights, *_), (output,), groups = task.inputs, task.outputs, op.groups
+    features, depth = weights.shape[0] // groups, int(np.prod(weights.shape[1:]))
+    left, channel_stride = _image_rows(x, op.window, output.shape[2:], weights.shape[1])
+    if constant := weights.buffer.constant:
+        right = packed(machine, constant, tile, groups, features, lambda w: w.reshape(groups, features, depth).mT)
+    else:
+        size, step = weights.dtype.itemsize, weights.strides[0] * weights.dtype.itemsize
+        right = Right(weights, features, features * step, size, step)
+    spans = np.arange(groups)[:, None] * [weights.shape[1] * channel_stride, right.matrix_stride, 0, features]
+    return [multiply(machine, tile, left, right, spans, sink_of(task, (0, 2, 3), 1))]
+
+
+def _image_rows(x: View, window: Window, positions: tuple[int, ...], group_channels: int) -> tuple[Left, int]:
+    """The windows as rows of a matrix, and the bytes between channels."""
+    size, (batch, channels, height, width) = x.dtype.itemsize, x.shape
+    image, channel, line, pixel = (stride * size for stride in x.strides)
+    band = None
+    if any(window.before + window.after):
+        (top, left), (bottom, right) = window.before, window.after
+        planes, pixel_bytes = (1, channels * size) if channel == size else (channels, size)
+        plane_bytes = (left + width + right) * pixel_bytes
+        band = Band(
+            padded_height=top + height + bottom,
+            top=top,
+            height=height,
+            step=window.stride[0],
+            span=window.span[0],
+            image_stride=image,
+            line_stride=line,
+            planes=planes,
+            plane_stride=channel,
+            width=width,
+            pixel_stride=pixel,
+            pixel_bytes=pixel_bytes,
+            left_bytes=left * pixel_bytes,
+            plane_bytes=plane_bytes,
+        )
+        channel, line, pixel = size if planes == 1 else plane_bytes, planes * plane_bytes, pixel_bytes
+        image = band.padded_height * line
+    rows = Rows(batch, image, positions[0], line * window.stride[0], positions[1], pixel * window.stride[1])
+    ys, xs, cs = np.ix_(*map(np.arange, (*window.size, group_channels)))
+    offsets = (ys * (window.dilation[0] * line) + xs * (window.dilation[1] * pixel) + cs * channel).ravel()
+    adjacent = window.size == (1, 1) and channel == size
+    return Left(x, rows, len(offsets), None if adjacent else offsets.astype(np.int64), band), channel

@@ -1,0 +1,156 @@
+"""Reductions, softmax and normalisation. The lanes run along the axis, or across neighbouring lines of it."""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from dualnet.expr import F32, F64, I64, compute_dtype
+from dualnet.graph import Node
+from dualnet.ops.elementwise import unfuse
+from dualnet.ops.pooling import lowest
+from dualnet.ops.reduction import ArgReduce, AxisOp, Normalize, Reduce, Softmax
+from dualnet.schedule import Task
+from dualnet.strides import order_of
+from dualnet_cpu.codegen.emitter import Emitter
+from dualnet_cpu.codegen.expressions import from_libm, maximum, minimum
+from dualnet_cpu.codegen.functions import exp_of_negative
+from dualnet_cpu.codegen.native import routine
+from dualnet_cpu.codegen.vectors import Vec
+from dualnet_cpu.families import family
+from dualnet_cpu.launch import CpuKernel, Launch, Machine
+from dualnet_cpu.sink import Cursor, Form, epilogue_of, locate, loops, make_sink, runs
+from dualnet_cpu.sweep import block_of, sweep
+
+Combine = Callable[[Vec, Vec], Vec]
+_CHAINS = 2  # vectors that are summed side by side
+_PARTIAL_TERMS = 128  # long sums are sums of sums, which round less
+_COMBINE: dict[str, Combine] = {"sum": operator.add, "prod": operator.mul, "max": maximum, "min": minimum}
+
+
+class _Lines(NamedTuple):
+    sink: Any
+    length: int
+    epsilon: Any
+
+
+class _Line(NamedTuple):
+    """One line along the lanes, or, if `column` is given, a vector of lines that run down the rows."""
+
+    e: Emitter
+    cursor: Cursor
+    length: Vec
+    lanes: int
+    column: Vec | None = None
+    mask: Vec | None = None
+
+    def _walk(self, start: Vec | int, stop: Vec) -> Iterator[tuple[Cursor, Vec, Vec | None, Vec]]:
+        """Each vector's place and mask, and the positions of its elements in the line."""
+        if self.column is None:
+            for column, mask in self.e.vectors(start, stop, self.lanes):
+                yield self.cursor, column, mask, self.e.constant(list(range(self.lanes))) + column
+        else:
+            for row in self.e.range(start, stop):
+                yield self.cursor.down(row), self.column, self.mask, row.splat(self.lanes)
+
+    def fold(self, combine: Combine, neutral: Any, dtype: np.dtype, term: Callable[[Vec, Vec], Vec]) -> Vec:
+        """Combine `term(value, position)` over the line."""
+        e, start = self.e, self.e.constant(neutral, dtype, self.lanes)
+        total, step = e.variable(start), _PARTIAL_TERMS * (self.lanes if self.column is None else 1)
+        for first in e.range(0, self.length, step):
+            part = e.variable(start)
+            for cursor, column, mask, position in self._walk(first, e.min(first + step, self.length)):
+                value = term(cursor.load(-1, column, self.lanes, mask), position).cast(dtype)
+                part.value = combine(part.value, value if mask is None else e.select(mask, value, start))
+            total.value = combine(total.value, part.value)
+        return total.value.fold(combine) if self.column is None else total.value
+
+    def put_each(self, function: Callable[[Vec], Vec]) -> None:
+        for cursor, column, mask, _ in self._walk(0, self.length):
+            cursor.put(column, function(cursor.load(-1, column, self.lanes, mask)), mask)
+
+    def put_one(self, value: Vec) -> None:
+        self.cursor.put(0 if self.column is None else self.column, value, self.mask)
+
+
+def _neutral(mode: str, dtype: np.dtype) -> float:
+    if mode == "min":
+        return math.inf if dtype.kind == "f" else 1 if dtype.kind == "b" else np.iinfo(dtype).max
+    return lowest(dtype) if mode == "max" else int(mode == "prod")
+
+
+def _reduce(line: _Line, mode: str, dtype: np.dtype, term: Callable[[Vec], Vec] = lambda x: x) -> Vec:
+    if mode == "mean":
+        wide = dtype if dtype.kind == "f" else F64
+        return (_reduce(line, "sum", wide, term) / line.length.cast(wide)).cast(dtype)
+    return line.fold(_COMBINE[mode], _neutral(mode, dtype), dtype, lambda x, _: term(x))
+
+
+def _compute(line: _Line, mode: str, dtype: np.dtype, epsilon: Vec) -> None:
+    e = line.e
+    if mode == "softmax":
+        exp = exp_of_negative if dtype == F32 else partial(from_libm, "exp")
+        top = line.fold(e.max, -math.inf, dtype, lambda x, _: x)  # a NaN shows in the sum
+        scale = 1 / _reduce(line, "sum", dtype, lambda x: exp(x - top))
+        line.put_each(lambda x: exp(x - top) * scale)
+    elif mode in ("layer_norm", "rms_norm"):
+        mean = _reduce(line, "mean", dtype) if mode == "layer_norm" else e.constant(0, dtype)
+        variance = _reduce(line, "mean", dtype, lambda x: (x - mean) * (x - mean))
+        scale = 1 / (variance + epsilon.cast(dtype)).apply("sqrt")
+        line.put_each(lambda x: (x - mean) * scale)
+    elif mode.startswith("arg"):
+        best, never = _reduce(line, mode.removeprefix("arg"), dtype), 1 << 62
+        line.put_one(line.fold(e.min, never, I64, lambda x, at: e.select(x.eq(best) | x.ne(x), at, never)))
+    else:
+        line.put_one(_reduce(line, mode, dtype))
+
+
+@routine
+def reduce_lines(e: Emitter, mode: str, along: bool, form: Form) -> None:
+    block = block_of(e)
+    lines, epsilon = e.read(_Lines, block.arguments), e.parameter(block.arguments, 2, F64)
+    dtype, lanes = compute_dtype(form.tensors[-1].dtype), e.target.vector_bytes // 4 * _CHAINS
+    if along:
+        for top, _, rows in runs(e, form, lines.sink, block.first_row, block.stop_row - block.first_row):
+            for row in e.range(0, rows):
+                _compute(_Line(e, top.down(row), lines.length, lanes), mode, dtype, epsilon)
+        return
+    for outer in e.range(block.first_row, block.stop_row):
+        cursor = locate(e, form, lines.sink, outer * lines.length)[0]
+        for column, mask in e.vectors(block.first_column, block.stop_column, lanes):
+            _compute(_Line(e, cursor, lines.length, lanes, column, mask), mode, dtype, epsilon)
+
+
+@family(Reduce, ArgReduce, Softmax, Normalize, fuses=True)
+def reduction(node: Node, machine: Machine) -> Iterator[CpuKernel]:
+    op = unfuse(node)[0]
+    assert isinstance(op, AxisOp)
+    if isinstance(op, Reduce | ArgReduce):
+        mode = "arg" * isinstance(op, ArgReduce) + op.mode
+    else:
+        mode = ("layer_norm" if op.centred else "rms_norm") if isinstance(op, Normalize) else "softmax"
+    name = f"reduce_{mode}" if isinstance(op, Reduce) else mode
+    yield CpuKernel(name=name, launches=partial(_launches, machine, op, mode))
+
+
+def _launches(machine: Machine, op: AxisOp, mode: str, task: Task) -> list[Launch]:
+    (tensors, expr), x = epilogue_of(task), task.inputs[0]
+    operands, tensors = len(tensors) - 1, [*tensors, x]
+    line = x.shape[op.axis], tuple(view.strides[op.axis] for view in tensors)
+    others = loops(tensors, [axis for axis in order_of(x.strides) if axis != op.axis], x.shape)
+    along = not others or line[1][-1] in (0, 1) or (others[-1][1][-1] != 1 and line[0] >= others[-1][0])
+    if along:
+        sink = make_sink(tensors, expr, operands, others, line)
+        rows, columns = sink.rows, 1
+    else:
+        sink = make_sink(tensors, expr, operands, [*others[:-1], line], others[-1])
+        rows, columns = sink.rows // line[0], sink.columns
+    record = _Lines(sink.words, line[0], np.float64(op.epsilon if isinstance(op, Normalize) else 0))
+    per_vector = {"softmax": 24, "layer_norm": 6, "rms_norm": 4}.get(mode, 2)
+    cycles = math.prod(x.shape) * per_vector / (machine.target.vector_bytes // 4) + 30 * rows
+    return [sweep(machine, reduce_lines.address(mode, along, sink.form), record, rows, columns, cycles)]

@@ -1,0 +1,211 @@
+"""Depthwise convolution and pooling: one window for each channel, with channels along the lanes."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from dualnet.expr import BOOL, I64, compute_dtype
+from dualnet.graph import Node
+from dualnet.ops.convolution import Conv
+from dualnet.ops.elementwise import unfuse
+from dualnet.ops.pooling import Pool, lowest
+from dualnet.schedule import Task
+from dualnet.strides import Arrangement
+from dualnet_cpu.codegen.emitter import Emitter
+from dualnet_cpu.codegen.expressions import maximum
+from dualnet_cpu.codegen.native import routine
+from dualnet_cpu.codegen.vectors import Vec
+from dualnet_cpu.families import family
+from dualnet_cpu.launch import CHANNELS_LAST, CpuKernel, Launch, Machine, aligned_zeros, fitting_lanes, round_up
+from dualnet_cpu.sink import Cursor, Form, locate, sink_of
+from dualnet_cpu.sweep import Block, block_of, sweep
+
+_PIXELS = 8  # a tile's outputs along a line, which share their inputs
+_WIDEST_UNROLLED = 7
+
+
+class _Axis(NamedTuple):
+    """One axis of the image. Strides are bytes."""
+
+    size: Any
+    stride: Any
+    positions: Any
+    taps: Any
+    step: Any
+    dilation: Any
+    before: Any
+    weight_stride: Any
+    cells: Any
+    """For an average, what each position's divisor gets from this axis."""
+
+
+class _Windows(NamedTuple):
+    sink: Any
+    x: Any
+    image_stride: int
+    channels: int
+    weights: Any
+    border: Any
+    """One pixel of what lies outside the image."""
+    down: Any
+    across: Any
+
+
+class _Kind(NamedTuple):
+    mode: str
+    """One of "weighted", "max" and "average"."""
+    dtype: np.dtype
+    weight_dtype: np.dtype
+    lanes: int
+
+
+class _Line:
+    """What both routines do for one line of the output."""
+
+    def __init__(self, e: Emitter, kind: _Kind, form: Form, block: Block, line: Vec) -> None:
+        self.e, self.kind, self.block = e, kind, block
+        self.w = w = e.read(_Windows, block.arguments)
+        self.down, self.across = down, across = e.read(_Axis, w.down), e.read(_Axis, w.across)
+        self.y = line % down.positions
+        self.first_tap, self.stop_tap, top = self.taps_inside(down, self.y)
+        self.top = w.x + line // down.positions * w.image_stride + top * down.stride
+        self.cursor: Cursor = locate(e, form, w.sink, line * across.positions)[0]
+        self.start = e.constant(lowest(kind.dtype) if kind.mode == "max" else 0, compute_dtype(kind.dtype), kind.lanes)
+
+    def taps_inside(self, axis: _Axis, position: Vec) -> tuple[Vec, Vec, Vec]:
+        """The range of taps that meet the image, and where tap 0 is."""
+        e, origin = self.e, position * axis.step - axis.before
+        first = (e.max(-origin, 0) + axis.dilation - 1) // axis.dilation
+        return first, e.min(axis.taps, (e.max(axis.size - origin, 0) + axis.dilation - 1) // axis.dilation), origin
+
+    def channels(self) -> Iterator[Vec]:
+        """The last vector steps back to end with the channels, and so repeats a few instead of needing a mask."""
+        for channel in self.e.range(self.block.first_column, self.block.stop_column, self.kind.lanes):
+            yield self.e.min(channel, self.w.channels - self.kind.lanes)
+
+    def weight(self, channel: Vec, tap_y: Vec, tap_x: Vec | int) -> Vec | None:
+        if self.kind.mode != "weighted":
+            return None
+        offset = channel * self.kind.weight_dtype.itemsize + tap_y * self.down.weight_stride
+        address = self.w.weights + offset + self.across.weight_stride * tap_x
+        return self.e.load(address, self.kind.weight_dtype, self.kind.lanes)
+
+    def combine(self, total: Vec, value: Vec, weight: Vec | None) -> Vec:
+        if weight is not None:
+            return self.e.fma(value, weight, total)
+        return maximum(total, value) if self.kind.mode == "max" else total + value
+
+    def result(self, total: Vec, x: Vec) -> Vec:
+        if self.kind.mode != "average":
+            return total
+        cells = self.e.load(self.down.cells + self.y * 8) * self.e.load(self.across.cells + x * 8)
+        return total / self.e.max(cells, 1).cast(total.dtype)
+
+
+@routine
+def narrow_windows(e: Emitter, kind: _Kind, taps: int, step: int, dilation: int, form: Form) -> None:
+    """A tile lists the addresses of the pixels that it reads, with the border's for those outside, so that the loop
+    over channels is the same at the edges as inside."""
+    block = block_of(e)
+    reached = sorted({pixel * step + tap * dilation for pixel in range(_PIXELS) for tap in range(taps)})
+    group = e.target.lanes(I64)
+    listed = reached + [0] * (-len(reached) % group)
+    for number in e.range(block.first_row, block.stop_row):
+        line = _Line(e, kind, form, block, number)
+        down, across = line.down, line.across
+        offsets = [e.constant(listed[i : i + group]) for i in range(0, len(listed), group)]
+        distances = [offset * across.stride for offset in offsets]
+        for x in e.range(0, across.positions, _PIXELS):
+            left = x * step - across.before
+            inside = [(offset + left >= 0) & (offset + left < across.size) for offset in offsets]
+            for tap_y in e.range(line.first_tap, line.stop_tap):
+                first = line.top + tap_y * down.dilation * down.stride + left * across.stride
+                table = block.scratch + (tap_y - line.first_tap) * (8 * len(listed))
+                for index, distance in enumerate(distances):
+                    e.store(table + 8 * group * index, e.select(inside[index], distance + first, line.w.border))
+            cursor = line.cursor.down(x)
+            for channel in line.channels():
+                totals = [e.variable(line.start) for _ in range(_PIXELS)]
+                for tap_y in e.range(line.first_tap, line.stop_tap):
+                    table = block.scratch + (tap_y - line.first_tap) * (8 * len(listed))
+                    weights = [line.weight(channel, tap_y, tap) for tap in range(taps)]
+                    for index, offset in enumerate(reached):
+                        value = e.load(
+                            e.load(table + 8 * index) + channel * kind.dtype.itemsize, kind.dtype, kind.lanes
+                        )
+                        for tap, weight in enumerate(weights):
+                            pixel, off_grid = divmod(offset - tap * dilation, step)
+                            if not off_grid and 0 <= pixel < _PIXELS:
+                                totals[pixel].value = line.combine(totals[pixel].value, value, weight)
+                tile = [[line.result(total.value, x + pixel)] for pixel, total in enumerate(totals)]
+                cursor.right(channel).put_tile(tile, e.min(across.positions - x, _PIXELS), [None])
+
+
+@routine
+def wide_windows(e: Emitter, kind: _Kind, form: Form) -> None:
+    block = block_of(e)
+    for number in e.range(block.first_row, block.stop_row):
+        line = _Line(e, kind, form, block, number)
+        down, across = line.down, line.across
+        for x in e.range(0, across.positions):
+            first_tap, stop_tap, left = line.taps_inside(across, x)
+            for channel in line.channels():
+                total = e.variable(line.start)
+                for tap_y in e.range(line.first_tap, line.stop_tap):
+                    start = line.top + tap_y * down.dilation * down.stride + channel * kind.dtype.itemsize
+                    part = e.variable(line.start)  # a sum of sums rounds less
+                    for tap_x in e.range(first_tap, stop_tap):
+                        value = e.load(start + (left + tap_x * across.dilation) * across.stride, kind.dtype, kind.lanes)
+                        part.value = line.combine(part.value, value, line.weight(channel, tap_y, tap_x))
+                    total.value = line.combine(total.value, part.value, None)
+                line.cursor.down(x).put(channel, line.result(total.value, x))
+
+
+@family(Conv, Pool, accepts=lambda op: op.window.rank == 2, fuses=True, priority=1)
+def windows(node: Node, machine: Machine) -> Iterator[CpuKernel]:
+    op, (x, *weights), _, _ = unfuse(node)
+    assert isinstance(op, Conv | Pool)
+    if x.dtype == BOOL or (isinstance(op, Conv) and not op.groups == x.shape[1] == weights[0].shape[0]):
+        return
+    name = "depthwise" if isinstance(op, Conv) else "pool"
+    reads = [CHANNELS_LAST, Arrangement(((1,), (2,), (3,), (0,)))][: 1 + len(weights)]
+    window = op.window
+    unrolls = window.size[1] <= _WIDEST_UNROLLED and max(window.stride[1], window.dilation[1]) <= 64
+    for unrolled in (True, False) if unrolls else (False,):
+        launches = partial(_launches, machine, op, unrolled)
+        variant = f"{name}_{window.size[1]}_taps" if unrolled else f"{name}_any"
+        yield CpuKernel(name=variant, reads=reads, writes=[CHANNELS_LAST], launches=launches)
+
+
+def _launches(machine: Machine, op: Conv | Pool, unrolled: bool, task: Task) -> list[Launch]:
+    x, (output,), window = task.inputs[0], task.outputs, op.window
+    weights = task.inputs[1] if isinstance(op, Conv) else None
+    mode = "weighted" if isinstance(op, Conv) else "max" if op.mode == "max" else "average"
+    (batch, channels, height, width), size = output.shape, x.dtype.itemsize
+    lanes = fitting_lanes(channels, machine.target.lanes(compute_dtype(x.dtype)) * (1 if unrolled else 4))
+    kind, sink = _Kind(mode, x.dtype, (weights or x).dtype, lanes), sink_of(task, (0, 2, 3), 1)
+
+    def describe(axis: int) -> _Axis:
+        geometry = (field[axis] for field in (window.size, window.stride, window.dilation, window.before))
+        weight_stride = weights.strides[2 + axis] * weights.dtype.itemsize if weights else 0
+        cells = None
+        if isinstance(op, Pool) and mode == "average":
+            cells = np.pad(op.cells(axis, x.shape[2 + axis]), (0, _PIXELS)).astype(np.int64)
+        extent = x.shape[2 + axis], x.strides[2 + axis] * size, output.shape[2 + axis]
+        return _Axis._make((*extent, *geometry, weight_stride, cells))
+
+    border = aligned_zeros(channels, x.dtype)
+    border[:] = lowest(x.dtype) if mode == "max" else 0
+    record = _Windows(sink.words, x, x.strides[0] * size, channels, weights, border, describe(0), describe(1))
+    rows, columns = (min(taps, extent) for taps, extent in zip(window.size, x.shape[2:], strict=True))
+    cycles = batch * height * width * channels / lanes * (rows * columns + sink.form.cost)
+    if unrolled:
+        address = narrow_windows.address(kind, window.size[1], window.stride[1], window.dilation[1], sink.form)
+    else:
+        address = wide_windows.address(kind, sink.form)
+    scratch = rows * 8 * round_up(_PIXELS * window.size[1], 8) * unrolled
+    return [sweep(machine, address, record, batch * height, channels, cycles, scratch)]

@@ -1,0 +1,92 @@
+"""What a kernel family hands to the backend: kernels, and the launches that make up each."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from dualnet.backend import Kernel
+from dualnet.constant import WeightStore
+from dualnet.errors import DualnetError
+from dualnet.schedule import Task
+from dualnet.strides import Arrangement
+from dualnet_cpu.codegen.native import driver
+from dualnet_cpu.machine import Target
+
+CACHE_LINE = 64
+MAX_JOBS = 1 << 19
+CHANNELS_LAST = Arrangement(((0,), (2,), (3,), (1,)))
+_JOBS_PER_THREAD = 8
+_SHORTEST_JOB, _LONGEST_JOB = 6e3, 2e7  # in cycles
+
+
+@dataclass(frozen=True)
+class Machine:
+    """What a kernel family may know of the backend."""
+
+    target: Target
+    threads: int
+    l2_bytes: int
+    weights: WeightStore
+
+
+class Launch(NamedTuple):
+    """`driver(arguments, job, scratch)` for each job, in any order and on any thread. All finish before the next."""
+
+    driver: driver
+    arguments: Sequence[Any]
+    """A record of words, whose address the driver gets. An int is itself, and a numpy scalar its bits. A `View`,
+    `Buffer`, array, or nested tuple or list becomes its address, and None becomes 0."""
+    jobs: int
+    """Each thread starts on its own stretch of consecutive jobs, so neighbours should share data."""
+    scratch: int = 0
+    """The bytes that each thread needs for itself. The first word is 0 at a thread's first job, so a job can note
+    there what it has left for the next."""
+    error: Callable[[], DualnetError] | None = None
+    """What to raise if the driver returns anything but 0."""
+
+
+class HostLaunch(NamedTuple):
+    """`function(inputs, outputs)` in Python, on arrays that view the task's tensors where they lie."""
+
+    function: Callable[[list[np.ndarray], list[np.ndarray]], None]
+
+
+@dataclass(eq=False, kw_only=True)
+class CpuKernel(Kernel):
+    launches: Callable[[Task], Sequence[Launch | HostLaunch]]
+    """Compiles and packs, now that the places of the tensors are known."""
+
+
+def ceil_div(a: int, b: int) -> int:
+    return -(-a // b)
+
+
+def round_up(a: int, multiple: int) -> int:
+    return ceil_div(a, multiple) * multiple
+
+
+def aligned_zeros(shape: int | Sequence[int], dtype: Any = np.uint8) -> np.ndarray:
+    """An array that starts on a cache line."""
+    nbytes = int(np.prod(shape)) * np.dtype(dtype).itemsize
+    block = np.zeros(nbytes + CACHE_LINE, np.uint8)
+    start = -block.ctypes.data % CACHE_LINE
+    return block[start : start + nbytes].view(dtype).reshape(shape)
+
+
+def job_count(machine: Machine, cycles: float, most: int) -> int:
+    """Into how many jobs to cut work that takes about so many cycles: a few for each thread, unless that makes them
+    too short to pay for being handed out, or too long for Ctrl-C to be heard."""
+    shared = min(int(cycles // _SHORTEST_JOB), _JOBS_PER_THREAD * machine.threads) if machine.threads > 1 else 1
+    jobs = max(shared, int(cycles // _LONGEST_JOB), 1)
+    if jobs > machine.threads:
+        jobs -= jobs % machine.threads
+    return max(1, min(jobs, most, MAX_JOBS))
+
+
+def fitting_lanes(count: int, most: int) -> int:
+    """The widest vector that so many elements fill."""
+    return min(most, 1 << count.bit_length() - 1)

@@ -1,0 +1,64 @@
+"""Lays the arguments of a plan's launches out as words, to which each run adds its own buffers' addresses."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from dualnet.constant import Constant, WeightStore
+from dualnet.strides import Buffer, View
+from dualnet_cpu.launch import aligned_zeros
+
+ABSOLUTE, WORDS, ARENA, FIRST_TENSOR = range(4)
+"""The slots of a run's base addresses: 0, the words themselves, the arena, then each input and each output."""
+
+_COPY_BELOW = 1 << 20  # small constants are read in inner loops, so they get aligned copies
+
+
+class Linker:
+    def __init__(self, weights: WeightStore, inputs: int) -> None:
+        self._weights, self._inputs = weights, inputs
+        self.words: list[int] = []
+        self.slots: list[int] = []
+        self._held: dict[int, np.ndarray] = {}
+        """The arrays that the words point to."""
+
+    def add(self, record: Sequence[Any]) -> int:
+        """Append a record, and return its offset in bytes."""
+        resolved = [(ABSOLUTE, field) if type(field) is int else self.resolve(field) for field in record]
+        offset = 8 * len(self.words)
+        self.slots += [slot for slot, _ in resolved]
+        self.words += [word for _, word in resolved]
+        return offset
+
+    def resolve(self, field: Any) -> tuple[int, int]:
+        """A slot, and what to add to its base."""
+        if isinstance(field, View):
+            slot, offset = self.resolve(field.buffer)
+            return slot, offset + field.offset * field.dtype.itemsize
+        if isinstance(field, Buffer):
+            if field.constant is not None:
+                return self.resolve(self._dense(field.constant))
+            if field.role == "arena":
+                return ARENA, field.offset
+            return FIRST_TENSOR + field.index + self._inputs * (field.role == "output"), 0
+        if isinstance(field, np.ndarray):
+            self._held[id(field)] = field
+            return ABSOLUTE, field.ctypes.data
+        if isinstance(field, np.generic):
+            return ABSOLUTE, int.from_bytes(field.tobytes(), "little", signed=True)
+        if isinstance(field, tuple | list):
+            return WORDS, self.add(field)
+        return ABSOLUTE, int(field or 0)
+
+    def _dense(self, constant: Constant) -> np.ndarray:
+        def pack(array: np.ndarray) -> np.ndarray:
+            if array.nbytes >= _COPY_BELOW and array.flags.c_contiguous and array.dtype == constant.dtype:
+                return array
+            dense = aligned_zeros(constant.shape, constant.dtype)
+            dense[...] = array
+            return dense
+
+        return self._weights.get(constant, "dense", pack)

@@ -1,0 +1,126 @@
+"""What the CPU can do, and how many threads we may use."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import os
+import platform
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+
+import llvmlite.binding as llvm
+import numpy as np
+
+from dualnet.errors import BackendError
+
+_PROBE = """
+define void @probe(ptr %floats, ptr %halves, ptr %words) {
+  %x = load <16 x float>, ptr %floats
+  %h = load <16 x half>, ptr %halves
+  %y = fpext <16 x half> %h to <16 x float>
+  %z = call <16 x float> @llvm.fmuladd.v16f32(<16 x float> %x, <16 x float> %y, <16 x float> %x)
+  store <16 x float> %z, ptr %floats
+  %w = load <8 x i64>, ptr %words
+  %c = call <8 x i64> @llvm.ctpop.v8i64(<8 x i64> %w)
+  store <8 x i64> %c, ptr %words
+  ret void
+}
+declare <16 x float> @llvm.fmuladd.v16f32(<16 x float>, <16 x float>, <16 x float>)
+declare <8 x i64> @llvm.ctpop.v8i64(<8 x i64>)
+"""
+_DEFAULT_L2_BYTES = 512 << 10
+
+
+@dataclass(frozen=True)
+class Target:
+    """The instruction set that code is compiled for. Its `repr` is part of every cache key."""
+
+    triple: str
+    cpu: str
+    features: str
+    vector_bytes: int = 16
+    registers: int = 16
+    converts_halves: bool = False
+    counts_bits: bool = False
+    """It has a vector instruction for population counts."""
+    shuffles_bytes: bool = False
+    """It has x86's `pshufb`, a table look-up for each byte."""
+
+    @property
+    def is_x86(self) -> bool:
+        return self.triple.startswith("x86_64")
+
+    def lanes(self, dtype: np.dtype) -> int:
+        return self.vector_bytes // dtype.itemsize
+
+    def code_generator(self) -> llvm.TargetMachine:
+        target = llvm.Target.from_triple(self.triple)
+        reloc = "static" if self.is_x86 else "default"  # with the large code model: sections may land far apart
+        return target.create_target_machine(self.cpu, self.features, 2, reloc, "jitdefault", jit=True)
+
+
+def probe_target(triple: str, cpu: str, features: str = "") -> Target:
+    """LLVM does not list the features of a named CPU, so compile a little and look at the instructions."""
+    bare = Target(triple, cpu, features)
+    code = bare.code_generator().emit_assembly(llvm.parse_assembly(_PROBE, llvm.create_context()))
+    if triple.startswith(("aarch64", "arm64")):
+        return Target(triple, cpu, features, 16, 32, converts_halves=True, counts_bits=True)
+    width = 64 if "%zmm" in code else 32 if "%ymm" in code else 16
+    registers = 32 if width == 64 else 16
+    return Target(triple, cpu, features, width, registers, "vcvtph2ps" in code, "vpopcntq" in code, "pshufb" in code)
+
+
+@cache
+def host_target() -> Target:
+    """This CPU, or the narrower one that `NUMBA_CPU_NAME` and `NUMBA_CPU_FEATURES` name."""
+    llvm.initialize_native_target()
+    llvm.initialize_native_asmprinter()
+    triple, features = llvm.get_process_triple(), ""
+    with contextlib.suppress(RuntimeError):  # some systems do not tell
+        features = llvm.get_host_cpu_features().flatten()
+    host = probe_target(triple, llvm.get_host_cpu_name(), features)
+    if not (name := os.environ.get("NUMBA_CPU_NAME")):
+        return host
+    named = probe_target(triple, name, os.environ.get("NUMBA_CPU_FEATURES", ""))
+    if named.vector_bytes > host.vector_bytes or named.counts_bits > host.counts_bits:
+        raise BackendError(f"NUMBA_CPU_NAME={name} asks for instructions that this CPU ({host.cpu}) lacks")
+    return named
+
+
+def _text(path: str | Path) -> str:
+    try:
+        return Path(path).read_text().strip()
+    except OSError:
+        return ""
+
+
+@cache
+def cpu_name() -> str:
+    lines = (line.partition(":") for line in _text("/proc/cpuinfo").splitlines())
+    return next((name.strip() for key, _, name in lines if key.strip() == "model name"), platform.machine())
+
+
+@cache
+def l2_bytes() -> int:
+    size = _text("/sys/devices/system/cpu/cpu0/cache/index2/size").removesuffix("K")
+    return int(size) << 10 if size.isdecimal() and int(size) >= 128 else _DEFAULT_L2_BYTES
+
+
+def quota_cores(cgroups: Path = Path("/sys/fs/cgroup"), membership: Path = Path("/proc/self/cgroup")) -> float:
+    """The tightest CPU quota of this process's control group and its parents, in version 1 or 2."""
+    own = next((line[3:] for line in _text(membership).splitlines() if line.startswith("0::")), "/")
+    group = Path(own.lstrip("/"))
+    limits = [_text(cgroups / folder / "cpu.max").split() for folder in (group, *group.parents)]
+    limits.append([_text(cgroups / "cpu" / f"cpu.cfs_{field}_us") for field in ("quota", "period")])
+    numbers = [limit for limit in limits if len(limit) == 2 and all(map(str.isdecimal, limit))]
+    return min((int(quota) / int(period) for quota, period in numbers if int(period)), default=math.inf)
+
+
+def default_threads() -> int:
+    """One for each physical core that affinity and quota allow: a core's second hardware thread adds no FMA unit."""
+    allowed = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else range(os.cpu_count() or 1)
+    cores = {_text(f"/sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list") or cpu for cpu in allowed}
+    count = len(cores) if len(allowed) > 4 else len(allowed)  # small virtual machines often misreport their siblings
+    return max(1, int(min(count, quota_cores())))

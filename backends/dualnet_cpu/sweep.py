@@ -1,0 +1,62 @@
+"""The driver for kernels whose work is a plain grid: it cuts rows and columns into blocks for one routine."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from dualnet_cpu.codegen.emitter import Emitter
+from dualnet_cpu.codegen.native import driver
+from dualnet_cpu.codegen.primitives import call, read
+from dualnet_cpu.codegen.vectors import Vec
+from dualnet_cpu.launch import Launch, Machine, ceil_div, job_count
+
+_COLUMN_GRAIN = 64  # whole vectors, and whole cache lines of any type
+
+
+class _Grid(NamedTuple):
+    routine: int
+    arguments: Any
+    rows: int
+    columns: int
+    row_blocks: int
+    column_blocks: int
+
+
+class Block(NamedTuple):
+    """What a swept routine is called with."""
+
+    arguments: Vec
+    first_row: Vec
+    stop_row: Vec
+    first_column: Vec
+    stop_column: Vec
+    scratch: Vec
+
+
+def block_of(e: Emitter) -> Block:
+    """Begin a swept routine."""
+    return Block(*e.arguments(len(Block._fields)))
+
+
+@driver
+def sweep_job(arguments: int, job: int, scratch: int) -> int:
+    grid = read(_Grid, arguments)
+    down, across = job // grid.column_blocks, job % grid.column_blocks
+    grains = (grid.columns + _COLUMN_GRAIN - 1) // _COLUMN_GRAIN
+    first_row, stop_row = grid.rows * down // grid.row_blocks, grid.rows * (down + 1) // grid.row_blocks
+    first_column = grains * across // grid.column_blocks * _COLUMN_GRAIN
+    stop_column = min(grains * (across + 1) // grid.column_blocks * _COLUMN_GRAIN, grid.columns)
+    return call(grid.routine, grid.arguments, first_row, stop_row, first_column, stop_column, scratch)
+
+
+def sweep(
+    machine: Machine, routine: int, arguments: Sequence[Any], rows: int, columns: int, cycles: float, scratch: int = 0
+) -> Launch:
+    """`cycles` is a guess at the whole work. Columns are cut only where the rows are too few to go round."""
+    grains = ceil_div(columns, _COLUMN_GRAIN)
+    jobs = job_count(machine, cycles, rows * grains)
+    row_blocks = min(rows, jobs)
+    column_blocks = min(jobs // row_blocks, grains)
+    grid = _Grid(routine, arguments, rows, columns, row_blocks, column_blocks)
+    return Launch(sweep_job, grid, row_blocks * column_blocks, scratch)
