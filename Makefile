@@ -1,0 +1,48 @@
+# Every target sets up what it needs inside the checkout: uv in .tools, and the environment in .venv.
+export ORT_DISABLE_TELEMETRY = 1
+export HF_HUB_DISABLE_TELEMETRY = 1
+
+UV := $(or $(shell command -v uv),$(CURDIR)/.tools/bin/uv)
+RUN := $(UV) run --frozen
+SECONDS ?= 300
+BASE ?= HEAD~1
+
+.PHONY: demo test lint docs fuzz bench bench-compare bench-site bench-smoke opencl
+
+demo: $(UV)
+	$(RUN) --no-dev --extra demo dualnet demo $(PHOTO)
+
+test: $(UV) opencl
+	$(RUN) pytest -n auto --maxprocesses 8 $(ARGS)
+
+lint: $(UV)
+	$(RUN) ruff check .
+	$(RUN) ruff format --check .
+	$(RUN) mypy
+	$(RUN) lint-imports
+
+docs: $(UV)
+	$(RUN) mkdocs build --strict
+
+fuzz: $(UV) opencl
+	$(RUN) python tests/random_graphs/fuzz.py --seconds $(SECONDS)
+	$(RUN) python tests/fuzzing/mutate.py --seconds $(SECONDS)
+
+bench: $(UV)
+	$(RUN) python tools/bench.py record
+
+bench-compare: $(UV)
+	$(RUN) python tools/bench.py compare $(BASE)
+
+bench-site: $(UV)
+	$(RUN) python tools/bench.py site
+
+bench-smoke: $(UV) opencl
+	$(RUN) python tools/bench.py smoke
+
+opencl:
+	@sh tools/install_opencl.sh
+
+$(CURDIR)/.tools/bin/uv:
+	python3 -m venv .tools
+	.tools/bin/pip install --quiet uv

@@ -1,0 +1,5 @@
+"""`python -m dualnet`."""
+
+from dualnet.cli import main
+
+raise SystemExit(main())

@@ -1,0 +1,70 @@
+"""`dualnet run`."""
+
+from __future__ import annotations
+
+import argparse
+import zipfile
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from dualnet.cli.common import add_network_arguments, feeds_or_plausible, open_network, read_feeds
+from dualnet.errors import InputError, describe_shape
+from dualnet.text import table
+
+_SHOWN = 6
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_network_arguments(parser)
+    parser.add_argument("-o", "--output", type=Path, help="a .npz file for all outputs, or a .npy file for a sole one")
+    parser.add_argument("--random", action="store_true", help="make up the inputs that are not given")
+    parser.add_argument("--crosscheck", choices=("first", "always", "off"), default="first")
+
+
+def run(arguments: argparse.Namespace) -> int:
+    path = arguments.output
+    if path and path.suffix not in (".npy", ".npz"):
+        raise InputError(f"the output file must end in .npy or .npz, but is {path}")
+    with open_network(arguments, crosscheck=arguments.crosscheck) as network:
+        if path and path.suffix == ".npy" and len(network.outputs) != 1:
+            raise InputError(f"the model has {len(network.outputs)} outputs, so they need a .npz file")
+        make_feeds = feeds_or_plausible if arguments.random or arguments.shape else read_feeds
+        arrays = _flattened(network.run(make_feeds(arguments, network.inputs)))
+    print(table(["output", "type", "shape", "first values"], [_summary(*item) for item in arrays.items()]))
+    if path:
+        _save(path, arrays)
+    return 0
+
+
+def _flattened(outputs: Mapping[str, Any]) -> dict[str, np.ndarray]:
+    """The items of a sequence are numbered."""
+    arrays = {}
+    for name, output in outputs.items():
+        if isinstance(output, list):
+            arrays |= {f"{name}[{index}]": item for index, item in enumerate(output)}
+        elif output is not None:
+            arrays[name] = output
+    return arrays
+
+
+def _summary(name: str, array: np.ndarray) -> list[str]:
+    values = " ".join(f"{value:.6g}" for value in array.flat[:_SHOWN].tolist()) + " ..." * (array.size > _SHOWN)
+    return [name, str(array.dtype), describe_shape(array.shape), values]
+
+
+def _save(path: Path, arrays: Mapping[str, np.ndarray]) -> None:
+    if path.suffix == ".npy" and len(arrays) != 1:
+        raise InputError(f"the output is {len(arrays)} arrays, so it needs a .npz file")
+    try:
+        if path.suffix == ".npy":
+            np.save(path, next(iter(arrays.values())))
+            return
+        with zipfile.ZipFile(path, "w") as archive:  # `savez` would take an output named "file" for its own argument
+            for name, array in arrays.items():
+                with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+                    np.save(member, array)
+    except OSError as error:
+        raise InputError(f"cannot write {path}: {error.strerror}") from error
