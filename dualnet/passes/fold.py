@@ -9,7 +9,7 @@ from dualnet.graph import Node, Value
 from dualnet.ops.convolution import Conv, ConvTranspose
 from dualnet.ops.elementwise import Map
 from dualnet.ops.matmul import MatMul
-from dualnet.ops.movement import Reshape, Transpose, ViewOp, is_structural
+from dualnet.ops.movement import Reshape, Transpose, is_structural
 from dualnet.passes.rewrite import Rewriter, scalar_op, with_constant
 from dualnet.strides import dense_strides, reshape_strides
 
@@ -19,31 +19,34 @@ def hoist_over_view(b: Rewriter, node: Node) -> Value | None:
     if not isinstance(node.op, Map):
         return None
     result = node.output
-    for viewed in node.inputs:
-        if not viewed.node or viewed.shape != result.shape or not _leads_to_kernel(viewed):
-            continue
-        op, (x,) = viewed.op, viewed.node.inputs
-        has_producer = any(y.node and y.shape == result.shape and not isinstance(y.op, ViewOp) for y in node.inputs)
-        if has_producer and (b.uses[viewed] > 1 or b.uses[x] > 1 or isinstance(x.op, Map)):
-            continue  # it can fuse with another operand's producer where it is
-        if isinstance(op, Transpose):
-            moved = [y if y.size == 1 and y.rank <= x.rank else b.with_rank(y, x.rank) for y in node.inputs]
-            moved = [y if y.size == 1 else b.transpose(y, op.inverse) for y in moved]
-            return b.transpose(b.add(node.op, *moved), op.order)
-        shapes = [_shape_before_reshape(y, result, x) for y in node.inputs]
-        if None not in shapes:
-            moved = [b.reshape(y, shape or ()) for y, shape in zip(node.inputs, shapes, strict=True)]
-            return b.reshape(b.add(node.op, *moved), result.shape)
-    return None
+    # Moving up to one operand's producer moves away from the others, so the goal must not depend on where `f` is.
+    ranks = {y: _appeal(b, y) for y in node.inputs if y.shape == result.shape}
+    best = [y for y, rank in ranks.items() if rank and rank == max(ranks.values())]
+    if not best or not all(isinstance(y.op, Transpose | Reshape) for y in best):
+        return None
+    view = best[0].node
+    assert view is not None
+    op, (x,) = view.op, view.inputs
+    if isinstance(op, Transpose):
+        moved = [y if y.size == 1 and y.rank <= x.rank else b.with_rank(y, x.rank) for y in node.inputs]
+        moved = [y if y.size == 1 else b.transpose(y, op.inverse) for y in moved]
+        return b.transpose(b.add(node.op, *moved), op.order)
+    shapes = [_shape_before_reshape(y, result, x) for y in node.inputs]
+    if None in shapes:
+        return None
+    moved = [b.reshape(y, shape or ()) for y, shape in zip(node.inputs, shapes, strict=True)]
+    return b.reshape(b.add(node.op, *moved), result.shape)
 
 
-def _leads_to_kernel(value: Value) -> bool:
-    """Whether the value is a transpose or reshape, or a chain of them, of what a kernel computed."""
-    if not isinstance(value.op, Transpose | Reshape):
-        return False
+def _appeal(b: Rewriter, value: Value) -> int:
+    """0 unless the value is a kernel's result behind any transposes and reshapes; 2 if it invites an epilogue."""
+    only_reader = b.uses[value] == 1
     while value.node and isinstance(value.op, Transpose | Reshape):
         value = value.node.inputs[0]
-    return value.node is not None and not is_structural(value.node.op)
+        only_reader &= b.uses[value] == 1
+    if value.node is None or is_structural(value.node.op):
+        return 0
+    return 2 if only_reader and not isinstance(value.op, Map) else 1
 
 
 def _shape_before_reshape(operand: Value, after: Value, before: Value) -> tuple[int, ...] | None:
