@@ -1,0 +1,12 @@
+"""The cases that define a backend. Any backend, ours or not, is right if it passes them all.
+
+    python -m dualnet.conformance BACKEND
+
+or, under pytest, one test for each of `CASES` that asserts `check(case, backend=...).problem is None`.
+"""
+
+from dualnet.conformance.case import Case
+from dualnet.conformance.cases import CASES
+from dualnet.conformance.running import Outcome, check
+
+__all__ = ["CASES", "Case", "Outcome", "check"]
