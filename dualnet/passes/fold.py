@@ -29,7 +29,7 @@ def hoist_over_view(b: Rewriter, node: Node) -> Value | None:
     op, (x,) = view.op, view.inputs
     if isinstance(op, Transpose):
         moved = [y if y.size == 1 and y.rank <= x.rank else b.with_rank(y, x.rank) for y in node.inputs]
-        moved = [y if y.size == 1 else b.transpose(y, op.inverse) for y in moved]
+        moved = [y if y.size == 1 and y.shape != result.shape else b.transpose(y, op.inverse) for y in moved]
         return b.transpose(b.add(node.op, *moved), op.order)
     shapes = [_shape_before_reshape(y, result, x) for y in node.inputs]
     if None in shapes:
