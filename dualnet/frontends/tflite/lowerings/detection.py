@@ -1,0 +1,111 @@
+"""Non-maximum suppression, alone and as the last step of an SSD detector. How long it takes depends on the data."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from dualnet.errors import InputError
+from dualnet.expr import F32, I32
+from dualnet.frontends.tflite.attributes import BOOL, NEEDED_FLOAT, NEEDED_INT, Field, flexible
+from dualnet.frontends.tflite.registry import Node, lowers, require
+
+
+def _overlaps(box: np.ndarray, boxes: np.ndarray) -> np.ndarray:
+    """Intersection over union, for boxes (low y, low x, high y, high x). An empty box overlaps nothing."""
+    area, areas = np.prod(box[2:] - box[:2]), np.prod(boxes[:, 2:] - boxes[:, :2], 1)
+    shared = np.prod(np.maximum(np.minimum(box[2:], boxes[:, 2:]) - np.maximum(box[:2], boxes[:, :2]), 0), 1)
+    return np.where((area > 0) & (areas > 0), shared / (area + areas - shared), 0)
+
+
+@lowers("NON_MAX_SUPPRESSION_V4 NON_MAX_SUPPRESSION_V5", mode="host")
+@np.errstate(all="ignore")
+def non_max_suppression(
+    node: Node,
+    boxes: np.ndarray,
+    scores: np.ndarray,
+    most: np.ndarray,
+    overlap: np.ndarray,
+    least_score: np.ndarray,
+    sigma: np.ndarray | None = None,
+) -> tuple[np.ndarray, ...]:
+    """With a positive sigma, boxes that overlap less than the threshold lose some of their score."""
+    sigma = np.zeros((), F32) if sigma is None else sigma
+    require(scores.ndim == 1 and boxes.shape == (len(scores), 4), "it needs four corners and one score for each box")
+    require(all(x.shape == () for x in (most, overlap, least_score, sigma)), "its thresholds must be scalars")
+    require(all(x.dtype == F32 for x in (boxes, scores, sigma)) and most.dtype == I32, "it needs float32 and int32")
+    if most < 0 or sigma < 0:
+        raise InputError(f"the number of boxes and sigma must be 0 or more, but are {most} and {sigma}")
+    node.limits.check_tensor((int(most),), I32)
+    boxes = np.hstack([np.minimum(boxes[:, :2], boxes[:, 2:]), np.maximum(boxes[:, :2], boxes[:, 2:])])
+    chosen, chosen_scores, count = np.zeros(int(most), I32), np.zeros(int(most), F32), 0
+    left = np.flatnonzero(scores > least_score)
+    scores = scores[left]
+    while count < most and len(left):
+        best = np.argmax(scores)
+        chosen[count], chosen_scores[count] = left[best], scores[best]
+        overlaps = _overlaps(boxes[left[best]], boxes[left])
+        scores = scores * np.exp(-0.5 / sigma * overlaps * overlaps) if sigma > 0 else scores
+        stay = (overlaps < overlap) & (scores > least_score) & (left != left[best])
+        left, scores, count = left[stay], scores[stay], count + 1
+    return (chosen, *([chosen_scores] if node.kind.endswith("5") else []), np.array(count, I32))
+
+
+def _suppress(node: Node, boxes: np.ndarray, scores: np.ndarray, most: int) -> list[int]:
+    left = np.flatnonzero(scores >= np.float32(node["nms_score_threshold"]))
+    left, chosen = left[np.argsort(-scores[left], kind="stable")], list[int]()
+    while len(left) and len(chosen) < most:
+        chosen.append(left[0])
+        left = left[1:][_overlaps(boxes[left[0]], boxes[left[1:]]) <= np.float32(node["nms_iou_threshold"])]
+    return chosen
+
+
+def _real(node: Node, index: int, array: np.ndarray) -> np.ndarray:
+    quantization = node.input_quantizations[index]
+    require(not quantization or quantization.scale.size == 1, "its inputs need one scale each")
+    return (array.astype(F32) - quantization.zero_point) * quantization.scale if quantization else array.astype(F32)
+
+
+@lowers(
+    "TFLite_Detection_PostProcess",
+    flexible(
+        **dict.fromkeys(["max_detections", "max_classes_per_detection", "num_classes"], NEEDED_INT),
+        **dict.fromkeys(["nms_score_threshold", "nms_iou_threshold"], NEEDED_FLOAT),
+        **dict.fromkeys(["y_scale", "x_scale", "h_scale", "w_scale"], NEEDED_FLOAT),
+        detections_per_class=Field("i", 100),
+        use_regular_nms=BOOL,
+    ),
+    "host",
+)
+@np.errstate(all="ignore")
+def detection_post_process(
+    node: Node, encodings: np.ndarray, predictions: np.ndarray, anchors: np.ndarray
+) -> tuple[np.ndarray, ...]:
+    """The boxes, classes, scores and number of the detections. Unused rows are zero."""
+    most, classes, per_box = node["max_detections"], node["num_classes"], node["max_classes_per_detection"]
+    require(min(most, classes, per_box) > 0, "its numbers of detections and classes must be positive")
+    require(anchors.shape[1:] == (4,), f"the anchors need 4 columns, but have shape {anchors.shape}")
+    alike = encodings.shape[:-1] == predictions.shape[:-1] == (1, len(anchors))
+    require(alike and encodings.shape[2] >= 4, "it needs a batch of one, with a box and scores for each anchor")
+    require(predictions.shape[2] - classes in (0, 1), f"it needs scores for {classes} classes, and at most one more")
+    node.limits.check_tensor((most * per_box, 6), F32)
+
+    shifts = _real(node, 0, encodings)[0, :, :4].astype(np.float64) / [node[f"{part}_scale"] for part in "yxhw"]
+    scores, anchors = _real(node, 1, predictions)[0, :, -classes:], _real(node, 2, anchors)
+    centres = (shifts[:, :2] * anchors[:, 2:] + anchors[:, :2]).astype(F32)
+    halves = (0.5 * np.exp(shifts[:, 2:]) * anchors[:, 2:]).astype(F32)
+    boxes = np.hstack([centres - halves, centres + halves])
+
+    if node["use_regular_nms"]:
+        per_class = node["detections_per_class"]
+        found = [
+            (box, label) for label in range(classes) for box in _suppress(node, boxes, scores[:, label], per_class)
+        ]
+        rows = [[pair] for pair in sorted(found, key=lambda pair: -scores[pair])[:most]]
+    else:
+        chosen = _suppress(node, boxes, scores.max(1), most)
+        rows = [[(box, label) for label in np.argsort(-scores[box], kind="stable")[:per_box]] for box in chosen]
+    table = np.zeros((1, most * per_box, 6), F32)
+    for index, row in enumerate(rows):
+        for place, (box, label) in enumerate(row, index * (1 if node["use_regular_nms"] else per_box)):
+            table[0, place] = (*boxes[box], label, scores[box, label])
+    return table[..., :4].copy(), table[..., 4].copy(), table[..., 5].copy(), np.array([len(rows)], F32)

@@ -1,0 +1,158 @@
+"""Layers with weights: convolutions and matrix products."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+from dualnet.builder import Builder
+from dualnet.expr import F32
+from dualnet.frontends.tflite.attributes import ACTIVATION, BOOL, INT, ONE, PADDING, UNREAD, Field, builtin
+from dualnet.frontends.tflite.lowerings.elementwise import activate
+from dualnet.frontends.tflite.lowerings.windows import channels_first, channels_last, check_padded_size, sliding
+from dualnet.frontends.tflite.registry import Node, lowers, require, require_rank, sizes
+from dualnet.graph import Value
+from dualnet.ops.convolution import Conv, ConvTranspose
+
+_STRIDES = {"padding": PADDING, "stride_w": INT, "stride_h": INT}
+_DILATIONS = {"dilation_w": ONE, "dilation_h": ONE}
+_VOLUME = builtin(
+    106, padding=PADDING, stride_d=INT, stride_w=INT, stride_h=INT, activation=ACTIVATION, dilation_d=ONE, **_DILATIONS
+)
+
+
+def weighted(
+    b: Builder,
+    node: Node,
+    product: Callable[[Value, Value], Value],
+    operands: tuple[Value, Value, Value | None],
+    feature_axis: int,
+    positions: tuple[int, int, int] = (0, 1, 2),
+) -> Value:
+    """`activation(product(x, weights) + bias)`, where the features are the result's last axis.
+
+    `positions` says where the three operands are among the inputs, and `feature_axis` is the weights' own.
+    Between quantised operands the sums are exact, so every backend rounds the same numbers.
+    """
+    x, weights, bias = operands
+    of_x, of_weights = (node.input_quantizations[index] for index in positions[:2])
+    scales = (1,) * weights.rank if of_weights is None else (1,) * weights.rank + of_weights.scale.shape
+    per_feature = weights.rank and of_weights and of_weights.scale.size == scales[-weights.rank :][feature_axis]
+    if of_x and of_weights and per_feature and of_x.scale.size == 1 and not of_weights.block:
+        (of_x, x_rest), (of_weights, weights_rest) = of_x.split(), of_weights.split()
+        y = product(of_x.dequantize(b, x), of_weights.dequantize(b, weights))
+        y = b.map("mul", y, b.constant((x_rest * weights_rest).ravel(), F32))
+    else:
+        x = node.real(b, positions[0], x)
+        y = product(x, _like(b, node.real(b, positions[1], weights), x))
+    if bias is not None:
+        require(bias.size == y.shape[-1], f"the bias {bias} does not suit {y.shape[-1]} features")
+        y = b.map("add", y, b.reshape(_like(b, _real_bias(b, node, bias, positions), y), [bias.size]))
+    return activate(b, node, y) if "activation" in node.options else y
+
+
+def _like(b: Builder, parameter: Value, x: Value) -> Value:
+    return b.cast(parameter, x.dtype) if parameter.dtype.kind == x.dtype.kind == "f" else parameter
+
+
+def _real_bias(b: Builder, node: Node, bias: Value, positions: tuple[int, int, int]) -> Value:
+    """An integer bias joins the integer sum, so its scale is the operands' product whatever it declares."""
+    of_x, of_weights = (node.input_quantizations[index] for index in positions[:2])
+    if bias.dtype.kind == "f" or not of_x or not of_weights or of_x.scale.size > 1:
+        return node.real(b, positions[2], bias)
+    return b.map(
+        "mul", b.cast(b.reshape(bias, [bias.size]), F32), b.constant((of_x.scale * of_weights.scale).ravel(), F32)
+    )
+
+
+def _convolve(b: Builder, node: Node, x: Value, weights: Value) -> Value:
+    """The weights are (out, in / groups, ...)."""
+    x, depth = channels_first(b, x, weights.rank), weights.shape[1]
+    require(depth and x.shape[1] % depth == 0, f"the weights expect {depth} channels, but the input has {x.shape[1]}")
+    window = sliding(node, x.shape[2:], weights.shape[2:])
+    check_padded_size(b, x, window)
+    return channels_last(b, b.add(Conv(window, x.shape[1] // depth), x, weights))
+
+
+def _reorder(b: Builder, weights: Value, order: Sequence[int]) -> Value:
+    require_rank(weights, len(order), "the filter")
+    return b.transpose(weights, order)
+
+
+@lowers("CONV_2D", builtin(1, **_STRIDES, activation=ACTIVATION, **_DILATIONS, bias_type=UNREAD), "stored")
+def conv_2d(b: Builder, node: Node, x: Value, weights: Value, bias: Value | None = None) -> Value:
+    return weighted(b, node, lambda x, w: _convolve(b, node, x, _reorder(b, w, (0, 3, 1, 2))), (x, weights, bias), 0)
+
+
+# The shapes imply the multiplier, and some converters leave it at 0.
+@lowers("DEPTHWISE_CONV_2D", builtin(2, **_STRIDES, multiplier=UNREAD, activation=ACTIVATION, **_DILATIONS), "stored")
+def depthwise_conv_2d(b: Builder, node: Node, x: Value, weights: Value, bias: Value | None = None) -> Value:
+    require(weights.shape[:1] == (1,), f"the filter {weights} must start with an axis of size 1")
+    return weighted(b, node, lambda x, w: _convolve(b, node, x, _reorder(b, w, (3, 0, 1, 2))), (x, weights, bias), -1)
+
+
+@lowers("CONV_3D", _VOLUME, "stored")
+def conv_3d(b: Builder, node: Node, x: Value, weights: Value, bias: Value | None = None) -> Value:
+    order = (4, 3, 0, 1, 2)
+    return weighted(b, node, lambda x, w: _convolve(b, node, x, _reorder(b, w, order)), (x, weights, bias), -1)
+
+
+def convolve_transposed(b: Builder, node: Node, x: Value, weights: Value, image: Sequence[int]) -> Value:
+    """The gradient of a convolution whose input has the size `image`. The weights are (out, in, ...)."""
+    x = channels_first(b, x, weights.rank)
+    window = sliding(node, tuple(image), weights.shape[2:])
+    window = replace(window, after=(0,) * window.rank)
+    reach = (n * step + span for n, step, span in zip(x.shape[2:], window.stride, window.span, strict=True))
+    b.limits.check_tensor((x.shape[0], weights.shape[0], *reach), x.dtype)
+    return channels_last(b, b.add(ConvTranspose(window, tuple(image)), x, weights))
+
+
+@lowers("TRANSPOSE_CONV", builtin(49, **_STRIDES, activation=ACTIVATION, bias_type=UNREAD), "stored")
+@lowers("CONV_3D_TRANSPOSE", _VOLUME, "stored")
+def transpose_conv(b: Builder, node: Node, shape: Value, weights: Value, x: Value, bias: Value | None = None) -> Value:
+    order = (0, 3, 1, 2) if node.kind == "TRANSPOSE_CONV" else (3, 4, 0, 1, 2)
+    image = sizes(b, shape, "the output shape", len(order))[1:-1]
+
+    def product(x: Value, weights: Value) -> Value:
+        return convolve_transposed(b, node, x, _reorder(b, weights, order), image)
+
+    require_rank(weights, len(order), "the filter")
+    return weighted(b, node, product, (x, weights, bias), order[0], (2, 1, 3))
+
+
+@lowers(
+    "FULLY_CONNECTED",
+    builtin(
+        8,
+        activation=ACTIVATION,
+        weights_format=Field("b", 0, {0: "plain"}),
+        keep_axes=BOOL,
+        asymmetric_inputs=UNREAD,
+        bias_type=UNREAD,
+    ),
+    "stored",
+)
+def fully_connected(b: Builder, node: Node, x: Value, weights: Value, bias: Value | None = None) -> Value:
+    require_rank(weights, 2, "the weights")
+
+    def product(x: Value, weights: Value) -> Value:
+        rows = x if node["keep_axes"] else b.reshape(x, (-1, weights.shape[1]))
+        return b.matmul(rows, b.transpose(weights, (1, 0)))
+
+    return weighted(b, node, product, (x, weights, bias), 0)
+
+
+@lowers("BATCH_MATMUL", builtin(101, adjoint_x=BOOL, adjoint_y=BOOL, asymmetric_inputs=UNREAD), "stored")
+def batch_matmul(b: Builder, node: Node, x: Value, y: Value) -> Value:
+    require(min(x.rank, y.rank) >= 2, f"it needs matrices, not {x} and {y}")
+
+    def oriented(matrix: Value, adjoint: bool) -> Value:
+        *batch, rows, columns = range(matrix.rank)
+        return b.transpose(matrix, (*batch, columns, rows)) if adjoint else matrix
+
+    def product(x: Value, y: Value) -> Value:
+        return b.matmul(oriented(x, node["adjoint_x"]), oriented(y, node["adjoint_y"]))
+
+    if x.dtype.kind == "i" and not node.input_quantizations[0]:  # plain integers are summed in the output's type
+        return product(b.cast(x, node.dtype()), b.cast(y, node.dtype()))
+    return weighted(b, node, product, (x, y, None), -2 if node["adjoint_y"] else -1)
