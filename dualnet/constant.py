@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import hashlib
-import threading
 import uuid
 import weakref
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, TypeVar
 
 import numpy as np
+
+from dualnet.locks import fork_safe_lock
 
 T = TypeVar("T")
 _MAX_PENDING_STEPS = 32
@@ -79,7 +80,7 @@ class WeightStore:
 
     def __init__(self) -> None:
         self._packed: weakref.WeakValueDictionary[Hashable, Any] = weakref.WeakValueDictionary()
-        self._lock = threading.RLock()
+        self._lock = fork_safe_lock()
 
     def get(self, constant: Constant, packing: Hashable, pack: Callable[[np.ndarray], T]) -> T:
         """`pack(the constant's array)`, computed once for each `packing`."""

@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import os
 import warnings
-import weakref
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
@@ -21,8 +19,6 @@ from dualnet.text import printable
 if TYPE_CHECKING:
     from dualnet.check.guard import Guard
 
-_engines: weakref.WeakSet[Engine] = weakref.WeakSet()
-_held_over_fork: list[Any] = []
 _reported: set[str] = set()
 
 
@@ -40,7 +36,6 @@ class Engine:
         self._users: list[None] = []  # appending and popping are atomic, and cheaper than a lock
         self._unfreed = [None]
         self.retired = False
-        _engines.add(self)
 
     @property
     def guard(self) -> Guard:
@@ -84,9 +79,6 @@ class Engine:
         self.model, self.program = None, Program((), (), {})
         self._guard, self.shortcuts = None, Shortcuts(self.program)
 
-    def locks(self) -> list[Any]:
-        return [self.runner.planning, *([self._guard.lock] if self._guard else [])]
-
 
 def resolve_auto(options: Options) -> tuple[Options, str | None]:
     """The options with `auto` spelled out, and why that is not a GPU if it is not. A CPU's OpenCL driver is no GPU."""
@@ -114,20 +106,3 @@ def resolve_auto(options: Options) -> tuple[Options, str | None]:
 
 def warn_of_fallback(reason: str) -> None:
     warnings.warn(f"running on the CPU, because {printable(reason)}", DualnetWarning, stacklevel=4)
-
-
-def _before_fork() -> None:
-    """Wait for whatever is being planned or checked: the child would inherit its locks, and the compiler's, held."""
-    for engine in list(_engines):
-        for lock in engine.locks():
-            lock.acquire()
-            _held_over_fork.append(lock)
-
-
-def _after_fork() -> None:
-    while _held_over_fork:
-        _held_over_fork.pop().release()
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(before=_before_fork, after_in_parent=_after_fork, after_in_child=_after_fork)

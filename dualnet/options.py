@@ -36,7 +36,7 @@ class Options:
     outputs: Sequence[str] | None = None
     signature: str | None = None
     optimize: bool = True
-    crosscheck: str = "off"
+    crosscheck: str = "first"
     strict: bool = False
     keep_f32: Sequence[str] = ()
     debug: bool = False

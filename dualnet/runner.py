@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import threading
 from collections import OrderedDict
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
@@ -12,6 +11,7 @@ from typing import Any
 
 from dualnet.constant import Constant
 from dualnet.errors import blaming
+from dualnet.locks import fork_safe_lock
 from dualnet.plan import CompiledPlan
 from dualnet.program import Control, Host, Program, Statement
 from dualnet.selection import Selector
@@ -53,7 +53,7 @@ class Runner:
         self.selector = selector
         self._variants: dict[Hashable, tuple[_Segment, ...]] = {}
         self._recent: OrderedDict[_Segment, None] = OrderedDict()
-        self.planning = threading.RLock()
+        self.planning = fork_safe_lock()
 
     def run(self, program: Program, feeds: Live, driver: Driver = DIRECT, outermost: bool = True) -> list[Any]:
         """The program's results, wherever they were computed."""

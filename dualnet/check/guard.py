@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import threading
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import nullcontext
@@ -14,6 +13,7 @@ import numpy as np
 
 from dualnet.check.record import Record
 from dualnet.errors import BackendError, CrosscheckError, DualnetWarning
+from dualnet.locks import fork_safe_lock
 from dualnet.plan import CompiledPlan
 from dualnet.program import RANDOM_STATE, Program
 from dualnet.runner import Driver, Runner
@@ -39,7 +39,7 @@ class Guard:
         self._warmed_up: WeakKeyDictionary[CompiledPlan, list[DeviceArray]] = WeakKeyDictionary()
         self._kept_side: Side | None = None
         self.trusted: WeakSet[CompiledPlan] = WeakSet()
-        self.lock = threading.RLock()
+        self._lock = fork_safe_lock()
 
     def run(self, live: Mapping[str, Any]) -> list[Any]:
         """Raises `CrosscheckError` if a step of this network is wrong."""
@@ -56,7 +56,7 @@ class Guard:
         return comparison.report()
 
     def run_untrusted(self, watch: _Watch, plan: CompiledPlan, inputs: list[Memory], last: bool) -> Sequence[Any]:
-        with nullcontext() if self._always else self.lock:  # other threads wait for the verdict rather than repeat it
+        with nullcontext() if self._always else self._lock:  # other threads wait for the verdict rather than repeat it
             due = self._always or self._is_due(plan, watch.live)
             outputs = self._check(watch, plan, inputs, last) if due else None
         return plan.run(inputs) if outputs is None else outputs
@@ -98,7 +98,7 @@ class Guard:
         """The CPU in f32, or for the CPU itself the reference."""
         from dualnet.check.side import Side
 
-        with self.lock:
+        with self._lock:
             if self._kept_side is not None:
                 return self._kept_side
             options = replace(self._runner.selector.options.on_cpu(), precision="f32", strict=False, dump_dir=None)

@@ -115,8 +115,9 @@ class _Plot:
 
     def _drift(self) -> Iterator[str]:
         drifts = {self._x(step): step.drift for step in self._report.steps if step.drift is not None}
-        points = " ".join(f"{x:.1f},{self._y(drift):.1f}" for x, drift in sorted(drifts.items()))
-        yield f'<polyline class="drift" points="{points}"/>'
+        stairs = [(f"{x:.1f}", f"{self._y(drift):.1f}") for x, drift in sorted(drifts.items())]
+        if stairs:  # it rises at the step that raises it, not on the way there
+            yield f'<path class="drift" d="M{" ".join(stairs[0])}{"".join(f"H{x}V{y}" for x, y in stairs)}"/>'
 
     def _steps(self) -> Iterator[str]:
         pitch = (_WIDTH - _LEFT - _RIGHT) / max(len(self._ranks), 1)
@@ -124,7 +125,7 @@ class _Plot:
         for step in self._report.steps:
             if step.tolerance:
                 start = f"{self._x(step) - reach:.1f} {self._y(step.tolerance):.1f}"
-                yield f'<path class="tolerance" d="M{start}h{2 * reach:.1f}"/>'
+                yield f'<path class="tolerance {_side_class(self._report, step)}" d="M{start}h{2 * reach:.1f}"/>'
         for step in sorted(self._report.steps, key=lambda step: not step.ok):
             side = _side_class(self._report, step)
             x = self._x(step) + (-0.6 if side == "side0" else 0.6) * radius

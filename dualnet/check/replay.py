@@ -24,6 +24,8 @@ def replay(content: bytes, sides: Sequence[Options] | None, options: Options) ->
     facts = saved.description
     notes = [f"It was saved from {facts['backend']} ({facts['device']}, {facts['driver']}): {facts['reason']}"]
     wanted = [replace(options, backend=facts["backend"])] if sides is None else sides
+    if any(side.backend == "onnxruntime" for side in wanted):
+        raise InputError("only an ONNX model can be checked against ONNX Runtime, and this is a reproducer")
     wanted = sorted(wanted, key=lambda side: side.backend != facts["backend"])
     inputs: list[Memory] = [x for x, constant in zip(saved.inputs, facts["constant"], strict=True) if not constant]
     with ExitStack() as stack:

@@ -22,7 +22,7 @@ _HEADLINES = {
     "mismatch": "is wrong",
     "nan": "gives NaN",
     "infinity": "gives infinity",
-    "overflow": "overflows f16",
+    "overflow": "overflows",
     "overwritten": "reads overwritten memory",
     "unrepeatable": "does not repeat itself",
     "rewrite": "was optimised wrongly",
@@ -129,7 +129,9 @@ class Report:
                 remarks.append(f"The output {name!r} has NaN or infinity on one side only.")
             else:
                 cause = ", which is rounding that piles up" if self.ok and gap > 1e-4 else ""
-                remarks.append(f"The outputs differ by at most {figure(gap)} of their range (in {name!r}){cause}.")
+                remarks.append(
+                    f"The outputs differ by at most {figure(gap)} of the largest value (in {name!r}){cause}."
+                )
         if self.keep_f32:
             remarks.append(f"To keep the delicate nodes in f32, pass keep_f32={list(self.keep_f32)!r}.")
         return [*remarks, *self.notes]
@@ -191,9 +193,7 @@ class Report:
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the report as `.html`, `.json` or `.txt`, by the file's name."""
         writers = {".html": self.to_html, ".json": self.to_json, ".txt": lambda: self.text(every_step=True)}
-        if (suffix := Path(path).suffix.lower()) not in writers:
-            raise InputError(f"a report's file name must end in {', '.join(writers)}, unlike {os.fspath(path)!r}")
-        _write(path, (writers[suffix]() + "\n").encode())
+        _write(path, (writers[suffix_of(path)]() + "\n").encode())
 
     def save_reproducer(self, path: str | os.PathLike[str]) -> None:
         """Write the first bad step with its weights and inputs, for `dualnet check` to replay anywhere."""
@@ -202,6 +202,12 @@ class Report:
         if self._reproducer is None:
             raise InputError(f"one step alone cannot reproduce this: {printable(self.headline())}")
         _write(path, self._reproducer.to_bytes())
+
+
+def suffix_of(path: str | os.PathLike[str]) -> str:
+    if (suffix := Path(path).suffix.lower()) not in (".html", ".json", ".txt"):
+        raise InputError(f"a report's file name must end in .html, .json or .txt, unlike {os.fspath(path)!r}")
+    return suffix
 
 
 def figure(share: float | None) -> str:

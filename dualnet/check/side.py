@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import threading
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
@@ -15,6 +14,7 @@ from dualnet.builder import Builder
 from dualnet.check.report import SideInfo
 from dualnet.expr import F16, F32, compute_dtype
 from dualnet.graph import Graph, Node, Type, Value, make_node
+from dualnet.locks import fork_safe_lock
 from dualnet.ops.elementwise import Fused
 from dualnet.plan import CompiledPlan
 from dualnet.selection import Selector
@@ -26,7 +26,7 @@ class Side:
         self.selector, self.options, self.backend = selector, selector.options, selector.backend
         self._twins: WeakKeyDictionary[CompiledPlan, CompiledPlan] = WeakKeyDictionary()
         self._single_steps: WeakKeyDictionary[CompiledPlan, dict[Node, Executable | None]] = WeakKeyDictionary()
-        self._compiling = threading.Lock()
+        self._compiling = fork_safe_lock()
 
     def describe(self, label: str) -> SideInfo:
         device, options = self.backend.device, self.options

@@ -1,0 +1,90 @@
+"""`dualnet check`: exits with 0 if all is well, 1 if a step is wrong, and 2 if the check could not be made."""
+
+from __future__ import annotations
+
+import argparse
+import runpy
+import sys
+from pathlib import Path
+
+from dualnet.check.report import Report, suffix_of
+from dualnet.check.request import crosscheck, is_reproducer
+from dualnet.cli import common
+from dualnet.custom import CustomOp
+from dualnet.discovery import backend_class
+from dualnet.errors import InputError
+from dualnet.frontends import open_model, read_model
+from dualnet.options import Options
+from dualnet.text import printable
+
+MISMATCH = 1
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    common.add_network_arguments(parser, backend=False)
+    parser.add_argument("--backend", help="the side to check: opencl (the default), cpu, reference or a plug-in")
+    parser.add_argument("--against", help="the other side: cpu (the default), opencl, reference or onnxruntime")
+    parser.add_argument("--custom-ops", metavar="FILE.py", help="run this file, and use each CustomOp that it defines")
+    parser.add_argument("--all", action="store_true", help="list every step")
+    parser.add_argument("--report", action="append", default=[], metavar="FILE", help="write .html, .json or .txt")
+    parser.add_argument("--reproducer", metavar="FILE.npz", help="save the first bad step; give it as MODEL to replay")
+    parser.epilog = "The other side runs in f32. Exit status: 0 if all is well, 1 if a step is wrong, 2 on bad usage."
+
+
+def run(arguments: argparse.Namespace) -> int:
+    for path in arguments.report:
+        suffix_of(path)  # better to object now than after the check
+    options = common.network_options(arguments)
+    backend, precision = options.pop("backend", None), options.pop("precision", "f32")
+    if arguments.custom_ops:
+        options["custom_ops"] = _custom_ops(Path(arguments.custom_ops))
+    model = open_model(arguments.model)
+    if is_reproducer(model):
+        if arguments.inputs or arguments.shape or arguments.precision:
+            raise InputError("a reproducer holds its own inputs and precision")
+        named = [name for name in (backend, arguments.against) if name]
+        report = crosscheck(model, None, [*named, "reference"][:2] if named else None, **options)
+    else:
+        ports = read_model(model, Options.parse(options)).inputs
+        feeds = common.feeds_or_plausible(arguments, ports)
+        if not arguments.inputs and feeds:
+            made = ", ".join(f"{name} {getattr(x, 'shape', '')}" for name, x in feeds.items())
+            print(printable(f"Made-up inputs: {made}. Real ones tell more, above all about overflow."), file=sys.stderr)
+        report = crosscheck(model, feeds, _sides(backend, arguments.against), ("f32", precision), **options)
+    print(report.text(every_step=arguments.all))
+    _save(report, arguments)
+    return 0 if report.ok else MISMATCH
+
+
+def _sides(backend: str | None, against: str | None) -> tuple[str, str]:
+    """The side to check against, then the side to check."""
+    if backend is None:
+        backend = "opencl" if against is None or (against != "opencl" and _has_opencl()) else "cpu"
+    if against is None:
+        against = "cpu" if backend != "cpu" else "opencl" if _has_opencl() else "reference"
+    return against, backend
+
+
+def _has_opencl() -> bool:
+    return any(not device.problem for device in backend_class("opencl").devices())
+
+
+def _save(report: Report, arguments: argparse.Namespace) -> None:
+    for path in arguments.report:
+        report.save(path)
+    if arguments.reproducer and not report.ok:
+        try:
+            report.save_reproducer(arguments.reproducer)
+            print(printable(f"To replay that step anywhere: dualnet check {arguments.reproducer}"))
+        except InputError as error:  # the mismatch is still the news, so it keeps the exit status
+            print(printable(f"dualnet: no reproducer was saved: {error}"), file=sys.stderr)
+
+
+def _custom_ops(path: Path) -> list[CustomOp]:
+    try:
+        names = runpy.run_path(str(path))
+    except Exception as error:
+        raise InputError(f"cannot run {str(path)!r}: {type(error).__name__}: {error}") from error
+    if not (found := list(dict.fromkeys(x for x in names.values() if isinstance(x, CustomOp)))):
+        raise InputError(f"{str(path)!r} defines no dualnet.CustomOp")
+    return found
