@@ -1,0 +1,58 @@
+"""Pooling over regions, and the choice of region proposals."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from dualnet.graph import Node
+from dualnet.ops.elementwise import unfuse
+from dualnet.ops.proposal import SelectBoxes
+from dualnet.ops.regions import PoolBins
+from dualnet.schedule import Task
+from dualnet_opencl.kernels.windows import over_pixels
+from dualnet_opencl.launch import Launch
+from dualnet_opencl.registry import Variant, family
+from dualnet_opencl.target import Target
+from dualnet_opencl.tensors import PIXELS, Result, temporary
+
+
+@family(PoolBins, fuses=True)
+def offer_pool_bins(node: Node, target: Target) -> Iterator[Variant]:
+    yield Variant(name="pool_bins", emit=_pool_bins)
+
+
+def _pool_bins(task: Task, target: Target) -> Iterator[Launch]:
+    op, (x, images, rows, columns, *_), shape = unfuse(task.node)[0], task.inputs, task.outputs[0].shape
+    assert isinstance(op, PoolBins)
+    lanes = 1 if op.position_sensitive else 4  # its features are not neighbours in the input
+    launch = Launch("pool_bins", target, stable_alignment=False)
+    launch.computes_in(x.dtype, lanes)
+    launch.define(POSITION_SENSITIVE=op.position_sensitive)
+    launch.read("input", x, PIXELS, lanes)
+    launch.read("images", images, [[0]])
+    launch.read("rows", rows, [[0], [1], [2]])
+    launch.read("columns", columns, [[0], [1], [2]])
+    launch.result(Result.of(task), PIXELS, lanes)
+    launch.sizes(batch=x.shape[0], height=x.shape[2], width=x.shape[3])
+    yield over_pixels(launch, shape, lanes)
+
+
+@family(SelectBoxes)
+def offer_select_boxes(node: Node, target: Target) -> Iterator[Variant]:
+    yield Variant(name="select_boxes", emit=_select_boxes)
+
+
+def _select_boxes(task: Task, target: Target) -> Iterator[Launch]:
+    op, (scores, boxes), (rows,) = task.node.op, task.inputs, task.outputs
+    assert isinstance(op, SelectBoxes)
+    batch, size = scores.shape
+    launch = Launch("select_boxes", target, stable_alignment=False)
+    launch.read("scores", scores, [[0], [1]])
+    launch.read("boxes", boxes, [[0], [1], [2]])
+    launch.write("rows", rows, [[0], [1], [2]])
+    launch.pointer("struck", temporary(scores.shape, np.dtype(np.uint8)), writes=True)
+    launch.sizes(lines=batch, length=size, team=target.group, spacing=1)
+    launch.sizes(candidates=op.candidates, places=op.count, threshold=float(op.threshold))
+    yield launch.over_groups(batch, target.group)

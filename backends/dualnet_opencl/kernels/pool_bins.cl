@@ -1,0 +1,28 @@
+#include "pixel.cl"
+
+// One bin of one region. `at.image` counts regions, and `at.y` and `at.x` count bins.
+KERNEL(pool_bins) {
+    if (get_global_id(0) >= n.items) return;
+    Pixel at = my_pixel(n, 1);
+    int image = clamp(images_load(at.image), 0, n.batch - 1);
+    int top = clamp(rows_load(at.image, at.y, 0), 0, n.height);
+    int bottom = clamp(rows_load(at.image, at.y, 1), top, n.height);
+    int left = clamp(columns_load(at.image, at.x, 0), 0, n.width);
+    int right = clamp(columns_load(at.image, at.x, 1), left, n.width);
+    int cells = (bottom - top) * (right - left);
+#if POSITION_SENSITIVE
+    int feature = (at.feature * n.out_height.size + at.y) * n.runs.size + at.x;
+    reals pooled = 0;
+    for (int y = top; y < bottom; y++)
+        for (int x = left; x < right; x++) pooled += input_load(image, y, x, feature);
+    pooled /= max(cells, 1);
+#else
+    reals pooled = cells ? -INFINITY : 0;
+    for (int y = top; y < bottom; y++)
+        for (int x = left; x < right; x++) {
+            reals cell = input_load(image, y, x, at.feature);
+            pooled = GREATEST(pooled, cell);
+        }
+#endif
+    finish(pooled, at.image, at.y, at.x, at.feature);
+}
