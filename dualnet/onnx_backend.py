@@ -1,4 +1,4 @@
-"""The `onnx.backend` interface. Device "CPU" is the CPU backend, and "CUDA", its only other, is a GPU through OpenCL."""
+"""The `onnx.backend` interface. Device "CPU" is the CPU backend, and "CUDA" is any GPU, through OpenCL."""
 
 from __future__ import annotations
 

@@ -8,6 +8,7 @@ from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
+from weakref import WeakValueDictionary
 
 from dualnet.constant import Constant
 from dualnet.errors import blaming
@@ -19,6 +20,7 @@ from dualnet.tensor import Memory
 from dualnet.tracing import Live, Trace, fetch, pick, trace_program
 
 MAX_PLANS = 64
+"""For each stretch, so that a model of many stretches does not push out its own plans within one run."""
 
 
 class Driver:
@@ -40,6 +42,34 @@ class _Segment:
     key: Hashable
     trace: Trace
     plan: CompiledPlan
+    following: _Stretch | None
+
+
+class _Stretch:
+    """The statements that are left at one point of a program, and the plans that were last used to go on from there."""
+
+    def __init__(self, statements: Sequence[Statement]) -> None:
+        self.statements = statements
+        self._variants: dict[Hashable, tuple[_Segment, ...]] = {}
+        self._recent: OrderedDict[_Segment, None] = OrderedDict()
+
+    def find(self, key: Hashable, live: Live) -> _Segment | None:
+        for segment in self._variants.get(key, ()):
+            if all(probe.read(live).tobytes() == expected for probe, expected in segment.trace.guards):
+                with contextlib.suppress(KeyError):  # another thread has just dropped it, but it can still run
+                    self._recent.move_to_end(segment)
+                return segment
+        return None
+
+    def keep(self, segment: _Segment) -> _Segment:
+        self._variants[segment.key] = (segment, *self._variants.get(segment.key, ()))
+        self._recent[segment] = None
+        if len(self._recent) > MAX_PLANS:
+            oldest, _ = self._recent.popitem(last=False)
+            self._variants[oldest.key] = tuple(other for other in self._variants[oldest.key] if other is not oldest)
+            if not self._variants[oldest.key]:
+                del self._variants[oldest.key]
+        return segment
 
 
 def _signature(data: Any) -> Hashable:
@@ -51,35 +81,35 @@ def _signature(data: Any) -> Hashable:
 class Runner:
     def __init__(self, selector: Selector) -> None:
         self.selector = selector
-        self._variants: dict[Hashable, tuple[_Segment, ...]] = {}
-        self._recent: OrderedDict[_Segment, None] = OrderedDict()
+        self._starts: dict[Program, _Stretch] = {}
+        self._remainders: WeakValueDictionary[Hashable, _Stretch] = WeakValueDictionary()
         self.planning = fork_safe_lock()
 
     def run(self, program: Program, feeds: Live, driver: Driver = DIRECT, outermost: bool = True) -> list[Any]:
         """The program's results, wherever they were computed."""
-        live, previous = feeds, None
+        live, stretch = feeds, self._start(program)
         while True:
-            segment = self._segment(program, previous, live)
+            segment = self._segment(program, stretch, live)
             trace = segment.trace
             inputs = [pick(live, slot) for slot in trace.inputs]
             last = outermost and trace.rest is None
             outputs = driver.run_plan(segment.plan, inputs, last) if trace.graph.outputs else ()
             live = {name: _resolve(export, outputs, live) for name, export in trace.exports.items()}
-            if trace.rest is None:
+            if segment.following is None:
                 return [live[name] for name in program.results]
             for statement in trace.eager:
                 arguments = [live[name] if name in live else program.constants.get(name) for name in statement.inputs]
                 results = self._run_eager(driver, statement, arguments)
                 live.update((name, result) for name, result in zip(statement.outputs, results, strict=False) if name)
-            previous = segment
+            stretch = segment.following
 
     def prepare(self, program: Program, types: Live) -> CompiledPlan:
         """Build the first plan from the inputs' types alone. Raises `NotFed` if it depends on their values."""
-        return self._segment(program, None, types).plan
+        return self._segment(program, self._start(program), types).plan
 
     def only_plan(self, program: Program, feeds: Live) -> CompiledPlan | None:
         """The plan for all feeds of these types, if just one turns them into the program's results, in their order."""
-        segment = self._segment(program, None, feeds)
+        segment = self._segment(program, self._start(program), feeds)
         trace = segment.trace
         direct = [trace.exports.get(name) for name in program.results] == list(range(len(program.results)))
         return segment.plan if direct and trace.rest is None and not trace.guards and trace.graph.outputs else None
@@ -92,40 +122,29 @@ class Runner:
             assert isinstance(action, Host)
             return driver.run_host(statement, action, [fetch(argument) for argument in arguments])
 
-    def _segment(self, program: Program, previous: _Segment | None, live: Live) -> _Segment:
-        key = (previous or program, *[(name, _signature(data)) for name, data in live.items()])
-        segment = self._find(key, live)
+    def _start(self, program: Program) -> _Stretch:
+        return self._starts.get(program) or self._starts.setdefault(program, _Stretch(program.statements))
+
+    def _segment(self, program: Program, stretch: _Stretch, live: Live) -> _Segment:
+        key = tuple([(name, _signature(data)) for name, data in live.items()])
+        segment = stretch.find(key, live)
         if segment is None:
             with self.planning:  # other threads go on running the plans that exist
-                segment = self._find(key, live) or self._build(key, program, previous, live)
+                segment = stretch.find(key, live) or stretch.keep(self._build(key, program, stretch, live))
         return segment
 
-    def _find(self, key: Hashable, live: Live) -> _Segment | None:
-        for segment in self._variants.get(key, ()):
-            if all(probe.read(live).tobytes() == expected for probe, expected in segment.trace.guards):
-                with contextlib.suppress(KeyError):  # another thread has just dropped it, but it can still run
-                    self._recent.move_to_end(segment)
-                return segment
-        return None
-
-    def _build(self, key: Hashable, program: Program, previous: _Segment | None, live: Live) -> _Segment:
-        statements = program.statements if previous is None else previous.trace.rest or ()
+    def _build(self, key: Hashable, program: Program, stretch: _Stretch, live: Live) -> _Segment:
         limits = self.selector.options.limits
-        trace = trace_program(program, statements, live, limits, partial(self._run_eager, DIRECT))
-        segment = _Segment(key, trace, CompiledPlan(trace.graph, self.selector))
-        self._variants[key] = (segment, *self._variants.get(key, ()))
-        self._recent[segment] = None
-        while len(self._recent) > MAX_PLANS:
-            oldest, _ = self._recent.popitem(last=False)
-            self._variants[oldest.key] = tuple(other for other in self._variants[oldest.key] if other is not oldest)
-            if not self._variants[oldest.key]:
-                del self._variants[oldest.key]
-        return segment
+        trace = trace_program(program, stretch.statements, live, limits, partial(self._run_eager, DIRECT))
+        following = None
+        if trace.rest is not None:  # plans that leave the same statements share what follows
+            left = (program, *[(id(statement.action), statement.inputs, statement.outputs) for statement in trace.rest])
+            following = self._remainders.setdefault(left, _Stretch(trace.rest))
+        return _Segment(key, trace, CompiledPlan(trace.graph, self.selector), following)
 
     def close(self) -> None:
         with self.planning:
-            self._variants.clear()
-            self._recent.clear()
+            self._starts.clear()
             self.selector.close()
 
 

@@ -152,7 +152,7 @@ class InferenceSession:
         return [_describe(port) for port in self.network.outputs.values()]
 
     def get_modelmeta(self) -> ModelMetadata:
-        metadata = self.network.metadata
+        metadata = self.network._program.metadata
         return ModelMetadata(
             **{name: metadata[name] for name in ModelMetadata.__dataclass_fields__ if name in metadata}
         )

@@ -30,11 +30,17 @@ def read_model(model: Any, options: Options) -> Program:
         return model
     if isinstance(model, Source):
         return _read_source(model, options)
+    _refuse_signature(options)
     from dualnet import topology
 
     if isinstance(model, topology.Topology):
         return topology.to_program(model, options)
     raise InputError(f"a model is a path, bytes, an onnx.ModelProto or a Topology, not a {type(model).__name__}")
+
+
+def _refuse_signature(options: Options) -> None:
+    if options.signature is not None:
+        raise InputError("only TFLite models have signatures; to choose among a model's results, pass outputs=")
 
 
 def _serialize(model: Any) -> bytes:
@@ -54,6 +60,7 @@ def _read_source(source: Source, options: Options) -> Program:
         from dualnet.frontends import tflite
 
         return tflite.read(whole, options)
+    _refuse_signature(options)
     from dualnet.frontends import onnx
 
     return onnx.read(source, options)

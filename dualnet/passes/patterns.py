@@ -7,6 +7,7 @@ import math
 from dualnet.expr import call, trace
 from dualnet.graph import Node, Value
 from dualnet.ops.elementwise import Map
+from dualnet.ops.log_sum_exp import log_sum_exp
 from dualnet.ops.matmul import Attention, MatMul
 from dualnet.ops.movement import Reshape
 from dualnet.ops.reduction import Normalize, Reduce, Softmax
@@ -66,6 +67,14 @@ def find_softmax(b: Rewriter, node: Node) -> Value | None:
     exponent = operands(quotient[0], "exp")
     x = exponent and total[0] is quotient[0] and _without(exponent[0], "max", total[1])
     return b.add(Softmax(total[1]), x) if x and x.shape == node.output.shape else None
+
+
+def find_log_sum_exp(b: Rewriter, node: Node) -> Value | None:
+    """`log(sum(exp(x - max(x))))`, as in a log-softmax."""
+    if not (argument := operands(node.output, "log")) or not (total := _reduction(argument[0], "sum")):
+        return None
+    exponent = operands(total[0], "exp")
+    return log_sum_exp(b, exponent[0], [total[1]]) if exponent and _without(exponent[0], "max", total[1]) else None
 
 
 def _unscaled(b: Rewriter, value: Value) -> tuple[Value, float]:

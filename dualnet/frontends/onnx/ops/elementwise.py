@@ -92,7 +92,7 @@ def power(b: Builder, x: Value, exponent: Value) -> Value:
 
 
 def _whole_power(x: Term, exponent: Term) -> Term:
-    """By squaring, which is exact where float64 is not. Above 63, only 0, 1 and -1 stay in range, so parity is enough."""
+    """By squaring, which is exact where float64 is not. Above 63 only 0, 1 and -1 stay in range, so parity will do."""
     count = where(call("abs", exponent) > 63, (exponent & 1) + 62, call("abs", exponent))
     result = where(call("ne", count & 1, 0), x, 1)
     for bit in (2, 4, 8, 16, 32):

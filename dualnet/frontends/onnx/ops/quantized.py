@@ -26,7 +26,7 @@ FloatCode = Literal[0, 1, 10]
 
 
 def spread(b: Builder, parameter: Value, x: Value, axis: int, block_size: int = 0) -> Value:
-    """A scale or zero point for the whole tensor, for each position on an axis or for each block, shaped to broadcast."""
+    """A scale or zero point for the tensor, for each position on an axis or for each block, shaped to broadcast."""
     if parameter.size == 1 and not block_size:
         return scalar(b, parameter)
     if not block_size:

@@ -43,7 +43,8 @@ _DEFAULT_ACTIVATIONS = {"RNN": ("Tanh",), "GRU": ("Sigmoid", "Tanh"), "LSTM": ("
 
 Direction = Literal["forward", "reverse", "bidirectional"]
 Activation = Literal[
-    "Relu", "Tanh", "Sigmoid", "Affine", "LeakyRelu", "ThresholdedRelu", "ScaledTanh", "HardSigmoid", "Elu", "Softsign", "Softplus"
+    "Relu", "Tanh", "Sigmoid", "Affine", "LeakyRelu", "ThresholdedRelu", "ScaledTanh", "HardSigmoid", "Elu",
+    "Softsign", "Softplus",
 ]  # fmt: skip
 
 
@@ -193,10 +194,8 @@ def _check_shapes(given: _Inputs, gates: int, directions: int, hidden_size: int 
     require_rank(given.recurrent_weights, 3, 3)
     batch, size = given.x.shape[1 - layout], given.recurrent_weights.shape[2] if hidden_size is None else hidden_size
     state = (batch, directions, size) if layout else (directions, batch, size)
-    rows = (directions, gates * size)
-    shapes = _Inputs(
-        given.x.shape, (*rows, given.x.shape[2]), (*rows, size), (directions, 2 * gates * size), (batch,), state, state, (directions, 3 * size)
-    )  # fmt: skip
+    rows, bias, peepholes = ((directions, count * size) for count in (gates, 2 * gates, 3))
+    shapes = (given.x.shape, (*rows, given.x.shape[2]), (*rows, size), bias, (batch,), state, state, peepholes)
     for name, value, shape in zip(_Inputs._fields, given, shapes, strict=True):
         require(value is None or value.shape == shape, f"its input {name!r} needs shape {list(shape)}, but is {value}")
 

@@ -11,6 +11,7 @@ from dualnet.frontends.lowerings import cumulative, iota
 from dualnet.frontends.onnx.ops.common import along, read_int, read_optional
 from dualnet.frontends.onnx.registry import Ints, op
 from dualnet.graph import Value
+from dualnet.ops.log_sum_exp import log_sum_exp
 from dualnet.ops.ordering import TopK
 from dualnet.ops.reduction import ArgReduce, Softmax
 
@@ -37,7 +38,7 @@ def _shifted_log_sum_exp(b: Builder, x: Value, axes: Sequence[int]) -> tuple[Val
     """`x` less its peak, that peak, and the log-sum-exp of the former."""
     peak = b.map(_finite_or_zero, b.reduce(_real(b, x), "max", axes))
     shifted = b.map("sub", _real(b, x), peak)
-    return shifted, peak, b.map("log", b.reduce(b.map("exp", shifted), "sum", axes))
+    return shifted, peak, log_sum_exp(b, shifted, axes)
 
 
 _REDUCTIONS: dict[str, Reduction] = {
