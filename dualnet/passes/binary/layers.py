@@ -86,7 +86,9 @@ def _binary_layer(
     conv = replace(conv, planes=words.shape[1] // word_count(image.shape[1]))
     zeros = np.zeros((1, conv.depth), F32)
     weight_words = bits.pack_within(b, weights, 1, zeros, zeros + np.inf)
-    result = b.add(conv, bits.align_groups(b, words, conv.depth, conv.groups, conv.planes), weight_words)
+    if conv.groups > 1:
+        words = bits.align_groups(b, words, conv.depth, conv.groups, conv.planes)
+    result = b.add(conv, words, weight_words)
     if signs.offset:
         result = b.map("add", result, b.constant(filters.sign_sums[:, None, None] * signs.offset * conv.planes, F32))
     scales = filters.scales * (signs.step / conv.planes)

@@ -1,0 +1,11 @@
+import pytest
+
+from binary import emulated_warps
+from cpu.conftest import guard_regions  # noqa: F401
+
+
+@pytest.fixture
+def tensor_cores(monkeypatch, opencl_device):
+    """The real ones on an NVIDIA GPU, and acted ones elsewhere."""
+    if "NVIDIA" not in opencl_device.name:
+        emulated_warps.install(monkeypatch)
