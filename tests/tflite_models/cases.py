@@ -1,4 +1,4 @@
-"""One small file for each form of each builtin operator. The tests compare them with LiteRT, and the fuzzer bends them."""
+"""One small file for each form of each builtin operator, to compare with LiteRT and for the fuzzer to bend."""
 
 import itertools
 

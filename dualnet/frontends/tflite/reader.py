@@ -260,7 +260,7 @@ def _unfit_tensors(operator: Operator, lowering: Lowering) -> list[str]:
 
 def _check_call(operator: Operator, bodies: Mapping[str, Subgraph]) -> None:
     def types(tensors: Iterable[Tensor | None]) -> list[str | None]:
-        return [tensor and tensor.type for tensor in tensors]
+        return [tensor.type if tensor else None for tensor in tensors]
 
     arguments, results = types(operator.inputs), types(operator.outputs)
     if operator.kind == "IF":

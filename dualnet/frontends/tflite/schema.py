@@ -42,7 +42,7 @@ PLAIN_TYPES = {
     name: np.dtype(name)
     for name in ("bool", "float16", "float32", "float64", *(f"{u}int{n}" for u in ("", "u") for n in (8, 16, 32, 64)))
 }
-NARROW_TYPES = {
+NARROW_TYPES: dict[str, tuple[int, np.dtype]] = {
     "int2": (2, np.dtype(np.int8)),
     "int4": (4, np.dtype(np.int8)),
     "uint4": (4, np.dtype(np.uint8)),

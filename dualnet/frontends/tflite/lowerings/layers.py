@@ -13,6 +13,7 @@ from dualnet.frontends.tflite.lowerings.windows import channels_first, channels_
 from dualnet.frontends.tflite.registry import Node, lowers, require, require_rank, sizes
 from dualnet.graph import Value
 from dualnet.ops.convolution import Conv, ConvTranspose
+from dualnet.ops.movement import Pad
 
 _STRIDES = {"padding": PADDING, "stride_w": INT, "stride_h": INT}
 _DILATIONS = {"dilation_w": ONE, "dilation_h": ONE}
@@ -65,9 +66,20 @@ def _real_bias(b: Builder, node: Node, bias: Value, positions: tuple[int, int, i
     )
 
 
+def _image_for_convolution(b: Builder, x: Value, rank: int) -> Value:
+    """Converters spell uneven margins as a PAD. Right before the convolution, the passes merge it into the window."""
+    if not x.node or not isinstance(pad := x.op, Pad) or pad.value or pad.before[-1] or pad.after[-1]:
+        return channels_first(b, x, rank)
+    own, b.sources = b.sources, x.node.sources
+    before, after = ((side[0], 0, *side[1:-1]) for side in (pad.before, pad.after))
+    image = b.pad(channels_first(b, x.node.inputs[0], rank), before, after)
+    b.sources = own
+    return image
+
+
 def _convolve(b: Builder, node: Node, x: Value, weights: Value) -> Value:
     """The weights are (out, in / groups, ...)."""
-    x, depth = channels_first(b, x, weights.rank), weights.shape[1]
+    x, depth = _image_for_convolution(b, x, weights.rank), weights.shape[1]
     require(depth and x.shape[1] % depth == 0, f"the weights expect {depth} channels, but the input has {x.shape[1]}")
     window = sliding(node, x.shape[2:], weights.shape[2:])
     check_padded_size(b, x, window)

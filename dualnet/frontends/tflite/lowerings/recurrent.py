@@ -70,8 +70,8 @@ def _lstm(b: Builder, node: Node, x: Value, operands: Operands, steps: range) ->
 
     def gate(index: int, totals: Value, cell: Value | None) -> Value:
         total = b.narrow(totals, 1, gates.index(index) * units, units)
-        if peepholes[index] and cell:
-            total = b.map("add", total, b.map("mul", cell, peepholes[index]))
+        if (peephole := peepholes[index]) and cell:
+            total = b.map("add", total, b.map("mul", cell, peephole))
         if normalized:
             total = b.map("add", b.map("mul", b.add(Normalize(1, 1e-8), total), gains[index]), biases[index])
         return activate(b, node, total) if index == 2 else b.map("logistic", total)
