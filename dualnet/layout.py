@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 import operator
 from collections.abc import Sequence
 from dataclasses import dataclass
+from numbers import Real
 from typing import Any
 
 import numpy as np
@@ -31,10 +33,11 @@ def dtype_name(dtype: Any) -> str:
     """Our name for a type that is given by that name or in any way that numpy understands."""
     if isinstance(dtype, str) and (dtype in DTYPES or dtype == "bin"):
         return dtype
-    try:
-        return DTYPE_NAMES[np.dtype(dtype).newbyteorder("=")]
-    except (TypeError, KeyError):
-        raise InputError(f"unknown data type {dtype!r}; choose from {', '.join(DTYPES)} or bin") from None
+    # NumPy's own short names count bytes where ours count bits, so that its "i4" and "f8" would only mislead.
+    if dtype is not None and not (isinstance(dtype, str) and dtype[1:].isdigit()):
+        with contextlib.suppress(TypeError, ValueError, KeyError):
+            return DTYPE_NAMES[np.dtype(dtype).newbyteorder("=")]
+    raise InputError(f"unknown data type {dtype!r}; choose from {', '.join(DTYPES)} or bin")
 
 
 def whole_numbers(values: Any, what: str) -> tuple[int, ...]:
@@ -56,7 +59,7 @@ def unpack_bits(words: np.ndarray, axis: int, count: int) -> np.ndarray:
     return np.moveaxis(np.unpackbits(octets, -1, count=count, bitorder="little").view(np.bool_), -1, axis)
 
 
-@dataclass(frozen=True, init=False)
+@dataclass(frozen=True, init=False, eq=False)
 class Layout:
     """A shape, a data type, a format and a padding.
 
@@ -82,7 +85,7 @@ class Layout:
         if min(self.shape, default=0) < 0:
             raise InputError(f"a shape cannot have negative sizes: {self.shape}")
         formats = (*PLAIN_FORMATS, PACKED_FEATURES, PACKED_WEIGHTS)
-        if self.format not in formats:
+        if not isinstance(self.format, str) or self.format not in formats:
             raise InputError(f"unknown format {self.format!r}; choose from {', '.join(formats)}")
         if len(self.shape) != 4 and (self.format != "bfyx" or self.padding):
             raise InputError(f"formats and padding need four axes, but the shape is {describe_shape(self.shape)}")
@@ -92,12 +95,21 @@ class Layout:
             raise InputError(f"format {PACKED_FEATURES} needs type bin, not {self.dtype}")
         if self.format == PACKED_WEIGHTS and (self.shape[2:] != (1, 1) or self.padding):
             raise InputError(f"format {PACKED_WEIGHTS} holds unpadded weights of shape (out, in, 1, 1)")
-        if not isinstance(self.fill, int | float | np.number):
+        if not isinstance(self.fill, Real):
             raise InputError(f"the fill must be a number, not {self.fill!r}")
         if self.dtype[0] in "iu":
             bounds = np.iinfo(DTYPES[self.dtype])
             if not bounds.min <= self.fill <= bounds.max or self.fill != int(self.fill):
                 raise InputError(f"type {self.dtype} cannot hold the fill {self.fill}")
+
+    def _identity(self) -> tuple[object, ...]:
+        return self.shape, self.dtype, self.format, self.padding, None if math.isnan(self.fill) else self.fill
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Layout) and self._identity() == other._identity()
+
+    def __hash__(self) -> int:
+        return hash(self._identity())
 
     @property
     def size(self) -> int:

@@ -233,7 +233,7 @@ def _detection() -> Iterator[Case]:
     yield proposal("plain")
     yield proposal("few_candidates", batch=2, pre_nms_topn=25, iou_threshold=0.3)
     yield proposal("small_boxes", zoom=2, min_size=25, post_nms_topn=40, iou_threshold=0.5)
-    yield proposal("fractional_zoom", zoom=1.9, min_size=25, base_size=12, feature_stride=15)
+    yield proposal("fractional_zoom", zoom=1.9, min_size=25, base_size=12, feature_stride=15, post_nms_topn=15)
     yield proposal("ties", scores=(0.5, 0.25, 0.5, 0.5, 0.75), pre_nms_topn=100, **_PADDED_OUTPUT)
     yield proposal("f16", dtype="f16")
 

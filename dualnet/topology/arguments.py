@@ -54,6 +54,12 @@ def real(name: str, value: Any, positive: bool = False) -> float:
     return items[0]
 
 
+def flag(name: str, value: Any) -> bool:
+    if not isinstance(value, Integral | np.bool_) or value not in (0, 1):
+        raise ModelError(f"{name} must be True or False, not {value!r}")
+    return bool(value)
+
+
 def choice(name: str, value: Any, choices: Collection[str]) -> str:
     if not isinstance(value, str) or value not in choices:
         raise ModelError(f"unknown {name} {value!r}; choose from {', '.join(choices)}")

@@ -13,7 +13,7 @@ from dualnet.errors import ModelError
 from dualnet.expr import F32, F64, Term, call, where
 from dualnet.graph import Value
 from dualnet.ops.proposal import SelectBoxes
-from dualnet.topology.arguments import pair, real, reals, whole
+from dualnet.topology.arguments import flag, pair, real, reals, whole
 from dualnet.topology.operand import Operand
 
 _SAME_RATIO = 1e-6
@@ -44,12 +44,12 @@ def prior_box(
         raise ModelError(f"variance needs 1 or 4 numbers, but is {variance!r}")
     if len(steps) not in (1, 2) or not all(0 <= size < math.inf for size in steps):
         raise ModelError(f"step needs one or two numbers of 0 or more, but is {step!r}")
-    sides = np.array(_prior_sides(min_sizes, max_sizes, aspect_ratios, flip))
+    sides = np.array(_prior_sides(min_sizes, max_sizes, aspect_ratios, flag("flip", flip)))
     b.limits.check_tensor((2, *grid, len(sides), 4), F64)
     steps = tuple(given or size / max(n, 1) for given, size, n in zip((steps * 2)[:2], image, grid, strict=True))
     centres = _cell_centres(grid, real("offset", offset), steps)
     boxes = (np.concatenate([centres - sides / 2, centres + sides / 2], -1) / np.tile(image[::-1], 2)).ravel()
-    table = np.stack([boxes.clip(0, 1) if clip else boxes, np.resize(variances, boxes.size)])
+    table = np.stack([boxes.clip(0, 1) if flag("clip", clip) else boxes, np.resize(variances, boxes.size)])
     return b.constant(table.reshape(1, 2, boxes.size, 1), dtype)
 
 

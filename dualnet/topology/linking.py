@@ -134,7 +134,8 @@ def _lower(
         if isinstance(given, str):
             operands.append(_operand(b, f"{role} {given!r}", next(remaining), layouts[given], None))
         else:
-            operands.append(given and _operand(b, role, _content(b, given), given.layout, given.literal))
+            literal = given.buffer.array() if given and given.literal else None
+            operands.append(given and _operand(b, role, _content(b, given), given.layout, literal))
     assert primitive.lower is not None
     results = primitive.lower(b, *operands, **primitive.parameters)
     return [
@@ -143,7 +144,7 @@ def _lower(
 
 
 def _content(b: Builder, data: Data) -> Value:
-    return from_buffer(data.layout, b, b.constant(data.buffer))
+    return from_buffer(data.layout, b, b.cast(b.constant(data.buffer), memory_dtype(data.layout)))
 
 
 def _operand(b: Builder, role: str, value: Value, layout: Layout, literal: np.ndarray | None) -> Operand:

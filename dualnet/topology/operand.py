@@ -9,7 +9,7 @@ import numpy as np
 
 from dualnet.builder import Builder
 from dualnet.errors import ModelError, describe_shape
-from dualnet.expr import compute_dtype
+from dualnet.expr import compute_dtype, convert
 from dualnet.graph import Shape, Value
 from dualnet.layout import Layout
 
@@ -64,15 +64,14 @@ class Operand:
     def beside(self, b: Builder, x: Value) -> Value:
         """The value in a type that computes with `x`. Integers may join floats, but nothing is truncated."""
         value = self.numbers()
-        if x.dtype.kind == "f":
-            return (
-                value if compute_dtype(value.dtype) == compute_dtype(x.dtype) else b.cast(value, compute_dtype(x.dtype))
-            )
-        with np.errstate(invalid="ignore"):
-            lossless = self.literal is not None and np.array_equal(self.literal.astype(x.dtype), self.literal)
-        if value.dtype != x.dtype and not lossless:
+        wanted = compute_dtype(x.dtype)
+        if compute_dtype(value.dtype) == wanted:
+            return value
+        if wanted.kind == "f":
+            return b.cast(value, wanted) if self.literal is None else b.constant(self.literal, wanted)
+        if self.literal is None or not np.array_equal(convert(self.literal, wanted), self.literal):
             raise self.misfit(f"of type {x.dtype}, like the other operands")
-        return b.cast(value, x.dtype)
+        return b.constant(self.literal, wanted)
 
     def per_feature(self, b: Builder, x: Value, shared: bool = False) -> Value:
         """One value for each feature of `x`, on any one axis, shaped to broadcast. With `shared`, one serves all."""

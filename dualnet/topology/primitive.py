@@ -6,12 +6,10 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-import numpy as np
-
 from dualnet.constant import Constant
 from dualnet.errors import ModelError
-from dualnet.expr import F32, F64, convert
-from dualnet.layout import Layout
+from dualnet.expr import F32, F64
+from dualnet.layout import Layout, memory_dtype
 from dualnet.tensor import Tensor, as_array, on_host, unwrap
 
 
@@ -21,8 +19,9 @@ class Data:
 
     layout: Layout
     buffer: Constant
-    literal: np.ndarray | None = None
-    """The values as they were given, if that was as an array in place of an id."""
+    """It may be float64 under a layout of f32, so that an array loses nothing before its reader's type is known."""
+    literal: bool = False
+    """It was given as an array in place of an id."""
 
     @classmethod
     def of(cls, data: Any, literal: bool) -> Data:
@@ -31,9 +30,9 @@ class Data:
             return cls(data.layout, Constant.stored(on_host(unwrap(data))))
         if data is None or isinstance(data, str):
             raise ModelError(f"{data!r} is neither an array nor a Tensor")
-        given = as_array(data, None, "a constant")
-        array = convert(given, F32) if given.dtype == F64 else given.copy()
-        return cls(Layout(array.shape, array.dtype), Constant.stored(array), array if literal else None)
+        array = as_array(data, None, "a constant")
+        layout = Layout(array.shape, F32 if array.dtype == F64 else array.dtype)
+        return cls(layout, Constant.stored(array.astype(array.dtype if literal else memory_dtype(layout))), literal)
 
 
 @dataclass(frozen=True)
