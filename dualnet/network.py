@@ -20,7 +20,8 @@ from dualnet.feeds import accept, declared_types, to_array, to_tensor, zeros
 from dualnet.frontends import open_model, read_model
 from dualnet.frontends.source import Source
 from dualnet.options import Options
-from dualnet.program import RANDOM_STATE, Host, Lower, Port, Program
+from dualnet.passes.precision import check_kept_names
+from dualnet.program import RANDOM_STATE, Port
 from dualnet.shortcut import signature
 from dualnet.tensor import Memory, Tensor
 from dualnet.tracing import NotFed
@@ -39,6 +40,7 @@ class Network:
         self._options = Options.parse(options)
         self._model = open_model(topology)
         self._program = read_model(self._model, self._options)
+        check_kept_names(self._program, self._options.keep_f32)
         self._run_numbers = itertools.count()
         self._closed = False
         chosen, self._fallback = resolve_auto(self._options)
@@ -158,7 +160,6 @@ class Network:
 
     def _prepare(self, engine: Engine) -> None:
         """If the shapes are fixed, plan now, so that a faulty model fails in the load and not in a run."""
-        _check_kept_nodes(engine.program, engine.options)
         if (types := declared_types(engine.program)) is not None:
             with contextlib.suppress(NotFed):
                 engine.runner.prepare(engine.program, _with_random_state(engine, types, 0))
@@ -198,15 +199,6 @@ def _with_random_state(engine: Engine, live: dict[str, Any], run: int) -> dict[s
     if engine.program.random:
         live[RANDOM_STATE] = engine.options.random_state(run)
     return live
-
-
-def _check_kept_nodes(program: Program, options: Options) -> None:
-    """A misspelt name would silently keep nothing. Names inside subgraphs are not known before they run."""
-    if options.keep_f32 and all(isinstance(statement.action, Lower | Host) for statement in program.statements):
-        names = {statement.name for statement in program.statements}
-        for name in options.keep_f32:
-            if name not in names:
-                raise InputError(f"keep_f32 names {name!r}, but no node that the outputs need has that name")
 
 
 def _restore(model: Any, path: Path | None, options: dict[str, Any]) -> Network:

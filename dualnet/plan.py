@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from dualnet.backend import Backend, Executable, Kernel
 from dualnet.dump import dump
 from dualnet.graph import Graph, Node, Value
+from dualnet.ops.movement import ViewOp
 from dualnet.passes import pipeline
 from dualnet.selection import Choice, Selector
 from dualnet.tensor import Memory
@@ -43,6 +44,7 @@ class CompiledPlan:
             if options.dump_dir is not None:
                 dump(graph, options.dump_dir, f"plan{number}_{index}_{name}")
         self.choices = selector.select(graph)
+        options.limits.check("memory", _peak_bytes(graph), "the byte size of the tensors that a plan holds at once")
         self.stages = []
         for backend, part in _partition(graph, self.choices, selector.backend):
             kernels = {node: self.choices[node].kernel for node in part.nodes if node in self.choices}
@@ -65,6 +67,22 @@ class CompiledPlan:
 
     def steps(self) -> Iterator[tuple[Stage, Node, Kernel]]:
         return ((stage, node, kernel) for stage in self.stages for node, kernel in stage.executable.steps)
+
+
+def _peak_bytes(graph: Graph) -> int:
+    """What any backend needs for activations and outputs. A view takes no room unless it is an output."""
+    unread, outputs = graph.uses(), set(graph.outputs)
+    sizes: dict[Value, int] = {}
+    held = peak = 0
+    for node in graph.nodes:
+        for value in node.outputs:
+            sizes[value] = value.nbytes if value in outputs or not isinstance(node.op, ViewOp) else 0
+            held += sizes[value]
+        peak = max(peak, held)
+        for value in node.inputs:
+            unread[value] -= 1
+            held -= 0 if unread[value] else sizes.pop(value, 0)
+    return peak
 
 
 def _partition(graph: Graph, choices: Mapping[Node, Choice], primary: Backend) -> list[tuple[Backend, Graph]]:

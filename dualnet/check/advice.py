@@ -8,7 +8,7 @@ import numpy as np
 
 from dualnet.check.rewrites import exact_values
 from dualnet.check.verdict import HALF_MAX
-from dualnet.expr import F16, F32
+from dualnet.expr import F16, F32, F64
 from dualnet.graph import Node, Value
 from dualnet.plan import CompiledPlan
 
@@ -50,17 +50,29 @@ def _has_infinite_weights(node: Node) -> bool:
     return any(x.constant and x.dtype == F16 and np.isinf(x.constant.array()).any() for x in node.inputs)
 
 
-def amplifying(plan: CompiledPlan, drifts: Mapping[Node, float]) -> list[str]:
-    """The steps at which drift leaps, as in a cancellation, and those that rounded what they read."""
+def amplifying(plan: CompiledPlan, inputs: Sequence[np.ndarray], drifts: Mapping[Node, float]) -> list[str]:
+    """The steps at which drift leaps, and those that rounded what they read.
+
+    The usual cause is a cancellation, and then every step that carried the large values there has a share in it.
+    """
+    peaks = {x: float(np.abs(table[x].astype(F64)).max(initial=0)) for _, x, table in exact_values(plan.graph, inputs)}
     carried: dict[Value, float] = {}
-    makers: dict[Value, tuple[str, ...]] = {}
-    names: list[str] = []
+    culprits: set[Node] = set()
     for node in plan.graph.nodes:
         before = max((carried.get(value, 0) for value in node.inputs), default=0)
         after = drifts.get(node, before)
-        upstream = tuple(dict.fromkeys(name for value in node.inputs for name in makers.get(value, ())))
+        carried.update(dict.fromkeys(node.outputs, after))
         if after > NOTABLE_DRIFT and after > _AMPLIFICATION * before:
-            names += [*upstream, *node.sources[-1:]]
-        for value in node.outputs:
-            carried[value], makers[value] = after, upstream if node.op.moves_data else node.sources[-1:]
-    return list(dict.fromkeys(names))
+            culprits |= _feeders(node, peaks)
+    chosen = (node for node in plan.graph.nodes if node in culprits and not node.op.moves_data)
+    return list(dict.fromkeys(node.sources[-1] for node in chosen))
+
+
+def _feeders(step: Node, peaks: Mapping[Value, float]) -> set[Node]:
+    found, pending = {step}, [(value, True) for value in step.inputs]
+    while pending:
+        value, direct = pending.pop()
+        if value.node and value.node not in found and (direct or peaks[value] > _AMPLIFICATION * peaks[step.output]):
+            found.add(value.node)
+            pending += [(source, direct and value.node.op.moves_data) for source in value.node.inputs]
+    return found

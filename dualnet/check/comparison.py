@@ -143,7 +143,7 @@ class Comparison(Driver):
     def _settle_pair(self, *pair: _Row) -> None:
         seen = [row.seen for row in pair if row.seen]
         arrays = [row.party.boundaries[row.node].read(step) for row, step in zip(pair, seen, strict=True)]
-        allowed = max(gaps.allowance(step.node, step.winograd) for step in seen)
+        allowed = max(gaps.step_allowance(step.node, step.winograd) for step in seen)
         gap = gaps.measure(arrays[0], arrays[1], allowed)
         independent = seen[0].stage.backend.name != seen[1].stage.backend.name
         plain = all(len(step.outputs) == 1 and step.outputs[0].dtype != F16 for step in seen)
@@ -191,7 +191,7 @@ class Comparison(Driver):
             self._keep_f32 += advice.overflowing(party.plan, inputs)
         elif harmless_drift > advice.NOTABLE_DRIFT:
             drifts = {row.node: row.result.drift for row in rows if row.result.drift is not None}
-            self._keep_f32 += advice.amplifying(party.plan, drifts)
+            self._keep_f32 += advice.amplifying(party.plan, inputs, drifts)
 
     def _keep(self, rows: list[_Row]) -> None:
         """A step that a loop repeats is listed once, at its worst."""
@@ -241,7 +241,7 @@ def _witnessed(party: _Party, seen: Seen) -> Verdict | None:
         return None
     if len(node.outputs) > 1 or (alone := witness.run_alone(party.plan, node, seen.read)) is None:
         return None
-    gap = gaps.measure(seen.outputs[0], alone[0], gaps.allowance(node, seen.winograd))
+    gap = gaps.measure(seen.outputs[0], alone[0], gaps.step_allowance(node, seen.winograd))
     return Verdict(gap.error, gap.tolerance, witness.backend.name) if gap.within and gap.finite else None
 
 

@@ -25,11 +25,14 @@ class Gap(NamedTuple):
     finite: bool = True
 
 
-def allowance(node: Node, winograd: bool) -> float:
+def allowance(dtype: np.dtype, terms: int, winograd: bool) -> float:
     """The share of a tensor's scale by which two correct kernels differ at most, in all but ill-conditioned cases."""
-    dtype = compute_dtype(node.output.dtype)
-    unit = unit_roundoff(F32 if dtype.kind != "f" or any(x.dtype in (F16, F32) for x in node.inputs) else dtype)
-    return unit * (128 + 4 * math.sqrt(node.op.terms(*node.inputs))) * (3 if winograd else 1)
+    return unit_roundoff(F64 if dtype == F64 else F32) * (128 + 4 * math.sqrt(terms)) * (3 if winograd else 1)
+
+
+def step_allowance(node: Node, winograd: bool) -> float:
+    narrowest = min((x.dtype for x in node.inputs + node.outputs if x.dtype.kind == "f"), default=F32)
+    return allowance(narrowest, node.op.terms(*node.inputs), winograd)
 
 
 def identical(a: np.ndarray, b: np.ndarray) -> bool:

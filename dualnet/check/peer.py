@@ -20,7 +20,7 @@ from dualnet.check.side import Side
 from dualnet.errors import BackendError, InputError
 from dualnet.expr import F16, F64
 from dualnet.frontends.source import Source
-from dualnet.graph import Node
+from dualnet.graph import Node, Value
 from dualnet.ops.elementwise import Fused, Map
 from dualnet.passes.ties import jumps
 
@@ -37,27 +37,33 @@ class PeerComparison(Comparison):
         super().__init__(subject, None)
         self._runtime, self._model = _import_runtime(), _load(model)
         self._halves = subject.options.precision != "f32"
-        self._produced = {name for node in self._model.graph.node for name in node.output}
-        self._ours: dict[str, tuple[np.ndarray, Node, StepResult]] = {}
+        self._produced = {name: node for node in self._model.graph.node for name in node.output}
+        self._ours: dict[str, tuple[np.ndarray, float, StepResult]] = {}  # with each one's allowance
 
     def meet(self, name: str, array: np.ndarray, node: Node, result: StepResult) -> None:
         if name in self._produced:
-            self._ours.setdefault(name, (array, node, result))
+            self._ours.setdefault(name, (array, _SLACK * gaps.step_allowance(node, True), result))
 
     def report_against_peer(self, feeds: Mapping[str, Any], outputs: Mapping[str, Any]) -> Report:
         """`outputs` are ours for the same feeds."""
         finals = {name: x for name, x in outputs.items() if isinstance(x, np.ndarray) and name in self._produced}
-        whole = self._run(feeds, list(dict.fromkeys([*self._ours, *finals])), {})
+        for name, array in finals.items():  # those that only move data, or come from a loop, end no step of ours
+            maker, kind = self._produced[name], repr(Value(array.shape, array.dtype))
+            result = StepResult(
+                self._labels[0], "", (maker.name or name,), maker.op_type, "", kind, self._next_position
+            )
+            self._ours.setdefault(name, (array, _SLACK * gaps.allowance(array.dtype, 1, True), result))
+        whole = self._run(feeds, list(self._ours), {})
         alike = {name: x for name, (x, _, _) in self._ours.items() if np.shape(whole[name]) == x.shape}
         alone = self._run(feeds, list(alike), {name: x.astype(whole[name].dtype) for name, x in alike.items()})
         report = self.report()
         steps = list(report.steps)
         accused = {step.position for step in report.faults}
-        for name, (array, node, result) in self._ours.items():
+        for name, (array, allowed, result) in self._ours.items():
             drift = _apart(array, whole[name])
             theirs = replace(result, side=NAME, backend=NAME, kernel="unknown", drift=drift, judge=result.side)
             if result.position not in accused:  # where our step is at fault, it is no measure of theirs
-                steps.append(self._judge(theirs, node, array, alone.get(name, whole[name])))
+                steps.append(self._judge(theirs, allowed, array, alone.get(name, whole[name])))
         drifts = {step.position: step.drift for step in steps if step.side == NAME}
         steps.sort(key=lambda step: step.position)
         return replace(
@@ -67,13 +73,13 @@ class PeerComparison(Comparison):
             outputs={name: _apart(array, whole[name]) for name, array in finals.items()},
         )
 
-    def _judge(self, result: StepResult, node: Node, ours: np.ndarray, theirs: np.ndarray) -> StepResult:
+    def _judge(self, result: StepResult, allowed: float, ours: np.ndarray, theirs: np.ndarray) -> StepResult:
         cause = "The float64 reference agrees with dualnet, so either ONNX Runtime errs or the two read the op apart."
         if theirs.shape != ours.shape:
             reason = f"Its result has shape {theirs.shape}, and dualnet's {ours.shape}."
             return replace(result, error=np.inf, fault="mismatch", reason=reason)
         halves = self._halves or theirs.dtype == F16
-        allowed = _HALF_TOLERANCE if halves else _SLACK * gaps.allowance(node, True)
+        allowed = _HALF_TOLERANCE if halves else allowed
         got, want = theirs.astype(F64), ours.astype(F64)
         with np.errstate(all="ignore"):
             scale = np.abs(want[np.isfinite(want)]).max(initial=0) or 1.0

@@ -75,8 +75,8 @@ class StepResult:
 
     def headline(self) -> str:
         nodes = ", ".join(map(repr, self.nodes))
-        moved = "" if self.side.startswith(self.backend) else f", moved to {self.backend}"
-        return f"{self.side} {_HEADLINES[self.fault or '']} at {nodes} ({self.op}, kernel {self.kernel}{moved})"
+        who = self.side if self.side.startswith(self.backend) else f"{self.backend}, standing in for {self.side},"
+        return f"{who} {_HEADLINES[self.fault or '']} at {nodes} ({self.op}, kernel {self.kernel})"
 
 
 @dataclass(frozen=True, repr=False)

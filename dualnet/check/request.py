@@ -17,6 +17,7 @@ from dualnet.feeds import accept
 from dualnet.frontends import open_model, read_model
 from dualnet.frontends.source import Source
 from dualnet.options import Options
+from dualnet.passes.precision import check_kept_names
 from dualnet.program import RANDOM_STATE
 from dualnet.runner import Runner
 from dualnet.selection import Selector
@@ -50,6 +51,10 @@ def crosscheck(
     if not ours:
         raise InputError("one of the two backends must be dualnet's")
     program = read_model(model, ours[0])
+    for side in ours:
+        check_kept_names(program, side.keep_f32)
+    if program.random and len(ours) < len(sides):
+        raise InputError("the model draws random numbers, and ONNX Runtime would draw others")
     fed = accept(program, feeds)
     live = fed | ({RANDOM_STATE: ours[0].random_state(0)} if program.random else {})
     with ExitStack() as stack:
