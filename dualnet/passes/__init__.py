@@ -9,7 +9,7 @@ from dualnet.backend import Backend
 from dualnet.graph import Graph, Node, Value
 from dualnet.ops.movement import is_structural
 from dualnet.options import Options
-from dualnet.passes import fold, patterns, simplify, ties
+from dualnet.passes import fold, patterns, regroup, simplify, ties
 from dualnet.passes.binary import binarise
 from dualnet.passes.fuse import fuse
 from dualnet.passes.precision import store_halves
@@ -38,6 +38,7 @@ def pipeline(backend: Backend, options: Options) -> list[tuple[str, Pass]]:
         passes += [
             ("simplify", rules(simplify.merge_views, *simplifications, simplify.merge_repeats())),
             ("recognise", rules(*finders)),
+            ("regroup", rules(regroup.split_before_transpose, regroup.keep_rows_apart)),
             ("absorb_pads", rules(simplify.absorb_pad)),
             ("binary", partial(binarise, backend, options.limits)),
         ]

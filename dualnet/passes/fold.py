@@ -46,7 +46,9 @@ def _appeal(b: Rewriter, value: Value) -> int:
         only_reader &= b.uses[value] == 1
     if value.node is None or is_structural(value.node.op):
         return 0
-    return 2 if only_reader and not isinstance(value.op, Map) else 1
+    if only_reader and (biased := with_constant(value, "add")) and b.uses[biased[0]] == 1:
+        value = biased[0]  # a bias joins the same epilogue
+    return 2 if only_reader and value.node and not isinstance(value.op, Map) and not is_structural(value.node.op) else 1
 
 
 def _shape_before_reshape(operand: Value, after: Value, before: Value) -> tuple[int, ...] | None:
