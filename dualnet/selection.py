@@ -11,6 +11,7 @@ from dualnet.graph import Graph, Node, Value
 from dualnet.ops.movement import is_structural
 from dualnet.options import Options
 from dualnet.passes.rewrite import Rewriter, rewrite
+from dualnet.tuning import Tuner
 
 
 @dataclass(frozen=True)
@@ -28,6 +29,7 @@ class Selector:
         self.options = options
         self.backend = open_backend(options)
         self._fallbacks: dict[str, Backend] = {}
+        self._tuner = None if options.tuning == "off" else Tuner(self.backend)
 
     def select(self, graph: Graph) -> dict[Node, Choice]:
         """A choice for each node that is not structural. Decomposing changes the graph."""
@@ -47,6 +49,10 @@ class Selector:
 
         rewrite(graph, [choose], self.options.limits)
         self._check_forced(choices)
+        if self._tuner is not None:
+            own = [node for node, choice in choices.items() if not choice.moved]
+            free = [node for node in own if self.options.kernels.keys().isdisjoint(node.sources)]
+            choices.update((node, Choice(self.backend, kernel)) for node, kernel in self._tuner.choose(free).items())
         return choices
 
     def _kernel(self, backend: Backend, node: Node) -> Kernel:

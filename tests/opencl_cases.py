@@ -4,15 +4,18 @@ Sizes sit beside the kernels' tiles and vectors rather than on them. The expecte
 """
 
 from dataclasses import dataclass
+from unittest import mock
 
 import numpy as np
 
 from dualnet import activations
+from dualnet.backend import Refusal
 from dualnet.ops.convolution import Conv, ConvTranspose
 from dualnet.ops.matmul import Attention, MatMul
 from dualnet.ops.pooling import Pool, Resample
 from dualnet.ops.reduction import ArgReduce, Normalize, Reduce, Softmax
 from dualnet.ops.window import Window
+from dualnet_opencl import OpenCL
 from graphs import assert_close, network, random
 
 
@@ -146,11 +149,16 @@ CASES = PRODUCTS | {
 
 def offered(case, **options):
     """The names of all the kernels that the case's nodes are offered."""
-    net, _ = network(case.function, *case.arrays, backend="opencl", **options)
-    with net:
-        runner = net._open_runner()
-        (segment,) = runner._recent
-        return list(dict.fromkeys(k.name for node in segment.plan.choices for k in net._backend.kernels(node)))
+    with mock.patch.object(OpenCL, "kernels", autospec=True, side_effect=OpenCL.kernels) as asked:
+        network(case.function, *case.arrays, backend="opencl", **options)
+    return list(dict.fromkeys(k.name for call in asked.call_args_list for k in suppressing_refusal(*call.args)))
+
+
+def suppressing_refusal(backend, node):
+    try:
+        return list(backend.kernels(node))
+    except Refusal:
+        return []
 
 
 def check(case, kernel=None, **options):
@@ -161,6 +169,7 @@ def check(case, kernel=None, **options):
     with net, reference:
         (got,), (want,) = net.run(feeds).values(), reference.run(feeds).values()
         plan = net.explain(feeds)
-    # Halves have 11 bits, and are rounded on the way in and on the way out.
-    assert_close(got, want, 2e-6 if options.get("precision", "f32") == "f32" else 2e-3)
+    # Halves have 11 bits, and are rounded on the way in and out. Winograd's transforms scale values by up to 100.
+    winograd = any("winograd" in step.kernel for step in plan.steps)
+    assert_close(got, want, 2e-3 if "16" in options.get("precision", "") else 2e-5 if winograd else 2e-6)
     return plan

@@ -4,13 +4,22 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
+from functools import cache
+from pathlib import Path
 
+from dualnet import tuning
 from dualnet.backend import Backend, Device, Executable, Kernel
 from dualnet.constant import WeightStore
 from dualnet.graph import Graph, Node, Op
 from dualnet.options import Options
 from dualnet.tensor import Memory, on_host
 from dualnet_opencl import devices, registry
+
+
+@cache
+def _shipped_tables() -> tuning.Tables:
+    """Kernel choices that were measured on common devices, and so serve as their defaults."""
+    return tuning.read_tables(Path(__file__).with_name("tuned.json"))
 
 
 class OpenCL(Backend):
@@ -23,6 +32,7 @@ class OpenCL(Backend):
         found = devices.choose(options.device)
         self.device = devices.describe(found)
         self.target = replace(found.target, storage=options.storage)
+        self._shipped = _shipped_tables().get(tuning.device_key(self.device), {})
 
         from dualnet_opencl.executable import Resources
         from dualnet_opencl.runtime import open_runtime
@@ -47,7 +57,9 @@ class OpenCL(Backend):
         return any(family.fuses for family in registry.families(node.op))
 
     def kernels(self, node: Node) -> Iterable[Kernel]:
-        return registry.variants(node, self.target)
+        variants = registry.variants(node, self.target)
+        best = self._shipped.get(tuning.node_key(node, self.options)) if self._shipped else None
+        return variants if best is None else sorted(variants, key=lambda variant: variant.name != best)
 
     def compile(self, graph: Graph, kernels: Mapping[Node, Kernel]) -> Executable:
         from dualnet_opencl.executable import ClExecutable

@@ -6,7 +6,7 @@ import os
 import threading
 from collections import OrderedDict
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
 import pyopencl as cl
@@ -14,6 +14,7 @@ from tqdm import tqdm
 
 from dualnet import cache
 from dualnet.errors import BackendError
+from dualnet_opencl import hopper
 from dualnet_opencl.launch import Launch
 from dualnet_opencl.target import Target
 
@@ -31,35 +32,32 @@ class Programs:
         self._identity = (device.platform.version, device.name, device.version, device.driver_version)
         # PoCL keeps a cache of its own, and compiles a program a second time when it is asked for the binary.
         self._uses_disk = "PoCL" not in device.platform.version
-        self._builders = min(os.cpu_count() or 1, 16) if target.type == "gpu" else 1
-        self._built: OrderedDict[_Key, Any] = OrderedDict()
+        self._builders = ThreadPoolExecutor(min(os.cpu_count() or 1, 16) if target.type == "gpu" else 1)
+        self._builds: OrderedDict[_Key, Future[Any]] = OrderedDict()
         self._lock = threading.Lock()
         self.compiled = 0
         """How many programs this process has had to build from source."""
 
     def get(self, launches: Sequence[Launch]) -> list[Any]:
+        """Building happens in other threads, even with only one, so that this thread hears Ctrl-C."""
         keys = [(launch.source(), (*self._options, *launch.build_options)) for launch in launches]
         with self._lock:
-            missing = {key: launch for key, launch in zip(keys, launches, strict=True) if key not in self._built}
-            if missing:
-                self._build_all(missing)
-            for key in keys:
-                self._built.move_to_end(key)
-            programs = [self._built[key] for key in keys]
-            while len(self._built) > _MAX_IN_MEMORY:
-                self._built.popitem(last=False)
-        return programs
+            builds = [self._find_or_start(key, launch.name) for key, launch in zip(keys, launches, strict=True)]
+        if pending := [build for build in dict.fromkeys(builds) if not build.done()]:
+            for build in tqdm(pending, "compiling OpenCL kernels", leave=False, disable=None, delay=2):
+                build.result()
+        return [build.result() for build in builds]
 
-    def _build_all(self, missing: dict[_Key, Launch]) -> None:
-        """In other threads even if only one, so that this one hears Ctrl-C."""
-        pool = ThreadPoolExecutor(self._builders)
-        try:
-            built = zip(missing, pool.map(self._build, missing, missing.values()), strict=True)
-            self._built.update(tqdm(built, "compiling OpenCL kernels", len(missing), False, disable=None, delay=2))
-        finally:
-            pool.shutdown(wait=False, cancel_futures=True)
+    def _find_or_start(self, key: _Key, name: str) -> Future[Any]:
+        build = self._builds.pop(key, None)
+        if build is None or (build.done() and build.exception()):
+            build = self._builders.submit(self._build, key, name)
+        self._builds[key] = build
+        if len(self._builds) > _MAX_IN_MEMORY:
+            self._builds.popitem(last=False)
+        return build
 
-    def _build(self, key: _Key, launch: Launch) -> Any:
+    def _build(self, key: _Key, name: str) -> Any:
         source, options = "".join(key[0]), " ".join(key[1]).encode()
         digest = cache.digest(self._identity, options, source)
         # pyopencl's public class adds a second cache, and warns whenever a compiler has anything to say.
@@ -74,10 +72,17 @@ class Programs:
         program = raw_program(self._context, source)
         try:
             program._build(options)
+            if hopper.MARK in source:
+                program = raw_program(self._context, [self._device], [hopper.activate(_binary(program))])
+                program._build(options)
         except cl.Error as error:
             log = program.get_build_info(self._device, cl.program_build_info.LOG)
-            raise BackendError(f"{self._device.name} cannot build the kernel {launch.name}: {error}\n{log}") from None
+            raise BackendError(f"{self._device.name} cannot build the kernel {name}: {error}\n{log}") from None
         self.compiled += 1
         if self._uses_disk:
-            cache.store("opencl", digest, bytes(program.get_info(cl.program_info.BINARIES)[0]))
+            cache.store("opencl", digest, _binary(program))
         return program
+
+
+def _binary(program: Any) -> bytes:
+    return bytes(program.get_info(cl.program_info.BINARIES)[0])

@@ -23,6 +23,8 @@ class Target:
     """The largest extent of each image storage."""
     ptx: int = 0
     """NVIDIA's compute capability, such as 90, or 0 on a device that takes no inline PTX."""
+    warpgroups: bool = False
+    """Whether Hopper's `wgmma` and its 227 KB of local memory work by way of `hopper.py`."""
     storage: str = "buffer"
     """The network's option."""
 

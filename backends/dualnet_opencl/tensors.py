@@ -77,15 +77,15 @@ def walking_order(view: View) -> list[int]:
 
 
 def placement(
-    node: Node, target: Target, reads: Sequence[Arrangement | None], writes: Arrangement | None
+    node: Node, target: Target, reads: Sequence[Arrangement | None], writes: Arrangement | None, images: bool = True
 ) -> dict[str, Any]:
     """The `storage`, `reads` and `writes` of a variant that takes images where it can, and else these buffers.
 
     That goes for its first input, its result, and the epilogue's operands of the result's shape.
     """
     _, inputs, _, operands = unfuse(node)
-    first, result = in_image(inputs[0], target), in_image(node.output, target)
+    first, result = (in_image(x, target) if images else None for x in (inputs[0], node.output))
     others = [*reads[1:], *[None] * (len(inputs) - len(reads))]
-    others += [in_image(x, target) if result and x.shape == node.output.shape else None for x in operands]
+    others += [(result and in_image(x, target)) or writes if x.shape == node.output.shape else None for x in operands]
     storage = target.storage if first or result else "buffer"
     return {"storage": storage, "reads": [first or reads[0], *others], "writes": [result or writes]}

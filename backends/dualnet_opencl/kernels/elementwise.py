@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator, Sequence
 
-from dualnet.expr import Expr
+from dualnet.expr import F32, Expr
 from dualnet.graph import Node
 from dualnet.ops.elementwise import Map, copy_op
 from dualnet.schedule import Task
@@ -22,7 +22,9 @@ _LANES = 4
 @family(Map)
 def offer(node: Node, target: Target) -> Iterator[Variant]:
     image = in_image(node.output, target)
-    reads = [in_image(x, target) if x.shape == node.output.shape and (image or x.node) else None for x in node.inputs]
+    if node.op == copy_op(F32):  # it widens a result for the caller
+        image = None
+    reads = [in_image(x, target) if x.node and x.shape == node.output.shape else None for x in node.inputs]
     storage = target.storage if image or any(reads) else "buffer"
     yield Variant(name="map", storage=storage, reads=reads, writes=[image], emit=_emit)
 

@@ -1,6 +1,8 @@
 // One row against packed weights, which are read once, so that their bandwidth sets the time.
 // A group takes 4 * VECTORS columns, and deals the inputs, four at a time, to SHARES running sums for each.
 
+#include "packing.cl"
+
 #define WIDTH (4 * VECTORS)
 #define SHARES (GROUP / WIDTH)
 
@@ -11,7 +13,7 @@ KERNEL(fully_connected) {
     float sum = 0;
 #pragma unroll 4
     for (uint k = item / WIDTH * 4; k < n.depth; k += 4 * SHARES) {
-        float4 products = left_load(0, row, k) * right_load(0, column, k / CHUNK, k % CHUNK);
+        float4 products = left_load(0, row, k) * right_load(0, shuffled(column), k / CHUNK, k % CHUNK);
         sum += (products.x + products.y) + (products.z + products.w);
     }
     ((local float *)shares)[item] = sum;

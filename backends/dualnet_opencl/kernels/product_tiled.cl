@@ -45,7 +45,7 @@ INLINE void fetch(PARAMETERS, Share *share, Tile tile, const Row *rows, int k) {
 #if RIGHT_BY_ROWS
         share->rights[i] = at < tile.end_k ? right_load(tile.batch, at, column) : 0;
 #elif CHUNK
-        share->rights[i] = at < tile.end_k ? right_load(tile.batch, column, at / CHUNK, at % CHUNK) : 0;
+        share->rights[i] = at < tile.end_k ? right_load(tile.batch, shuffled(column), at / CHUNK, at % CHUNK) : 0;
 #else
         share->rights[i] = at < tile.end_k ? right_load(tile.batch, column, at) : 0;
 #endif

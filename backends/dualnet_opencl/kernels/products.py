@@ -14,7 +14,7 @@ import numpy as np
 
 from dualnet.constant import Constant
 from dualnet.expr import F16, F32
-from dualnet.graph import Node, Shape
+from dualnet.graph import Node, Shape, Value
 from dualnet.ops.convolution import Conv
 from dualnet.ops.elementwise import unfuse
 from dualnet.ops.window import Window
@@ -76,18 +76,19 @@ def demands(node: Node, target: Target) -> dict[str, Any]:
     if isinstance(op, Conv):
         reads = CHANNELS_LAST if left.shape[1] > 4 else None  # a few planes are as well read where they lie
         weights = None if right.constant else Arrangement(((0,), (2, 3, 1)))
-        if op.groups == 1:
-            return placement(node, target, [reads, weights], CHANNELS_LAST)
-        return {"reads": [reads, weights], "writes": [CHANNELS_LAST]}
+        return placement(node, target, [reads, weights], CHANNELS_LAST, images=op.groups == 1)
     reads, writes = (Arrangement(tuple((axis,) for axis in range(x.rank))) for x in (left, node.output))
-    if node.output.rank == 2:
-        return placement(node, target, [reads], writes)
-    return {"reads": [reads], "writes": [writes]}
+    return placement(node, target, [reads], writes, images=node.output.rank == 2)
+
+
+def chunk_of(weights: Value, target: Target) -> int:
+    """All of a node's variants share one packing, so that a new input shape needs no second copy of the weights."""
+    return 8 if weights.dtype == F16 and target.tensor_cores else 4
 
 
 def product_of(task: Task, target: Target) -> Product:
     op, (_, weights), _, _ = unfuse(task.node)
-    chunk = 8 if weights.dtype == F16 and target.tensor_cores else 4  # one packing for all of a node's variants
+    chunk = chunk_of(weights, target)
     if isinstance(op, Conv):
         return _convolution(task, op, weights.constant, chunk)
     (left, right), result, extent = task.inputs[:2], Result.of(task), extent_of(task.node)
@@ -138,15 +139,21 @@ def pack_columns(
     """`columns(array)`, which is (batch, column, k), as (batch, k / chunk, column, k % chunk), filled with zeros.
 
     With chunks of four this is the format `ioo4i4`. A chunk is one vector load, and so are its neighbours'.
+    With chunks of eight, which are for tensor cores, the columns come in the order of `shuffled` in `packing.cl`.
     """
-    width, chunks = round_up(extent.columns, chunk), ceil_div(extent.depth, chunk)
+    width, chunks = round_up(extent.columns, 32 if chunk == 8 else 4), ceil_div(extent.depth, chunk)
 
     def pack(array: np.ndarray) -> np.ndarray:
         matrices = columns(array)
         margins = [(0, 0), (0, width - matrices.shape[1]), (0, chunks * chunk - matrices.shape[2])]
         if any(after for _, after in margins):
             matrices = np.pad(matrices, margins)
-        return matrices.reshape(extent.batch, width, chunks, chunk).transpose(0, 2, 1, 3)
+        # Moving whole chunks is several times quicker than moving their elements.
+        whole = np.ascontiguousarray(matrices).view(f"V{chunk * matrices.itemsize}")
+        if chunk == 8:
+            whole = whole.reshape(extent.batch, -1, 4, 4, 2, chunks).swapaxes(2, 3)
+        whole = np.ascontiguousarray(np.moveaxis(whole, -1, 1))
+        return whole.view(matrices.dtype).reshape(extent.batch, chunks, width, chunk)
 
     view = packed(constant, recipe, (extent.batch, chunks, width, chunk), constant.dtype, pack)
     return Operand(view, ((0,), (2,), (1,), (3,)))

@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterator
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from dualnet.graph import Node
 from dualnet.ops.convolution import Conv
 from dualnet.ops.elementwise import unfuse
 from dualnet.ops.matmul import MatMul
 from dualnet.schedule import Task
+from dualnet_opencl.kernels import staging
 from dualnet_opencl.kernels.products import (
     Extent,
     Product,
@@ -45,10 +47,16 @@ class Tile(NamedTuple):
 
 TILES = (
     Tile(128, 128, 8, 8, 8, 0.7),
+    Tile(128, 128, 16, 8, 8, 0.7),
+    Tile(128, 128, 8, 16, 8, 0.7),
     Tile(128, 64, 16, 8, 8, 0.66),
+    Tile(64, 128, 16, 8, 8, 0.66),
+    Tile(64, 64, 16, 8, 8, 0.55),
+    Tile(64, 64, 16, 4, 4, 0.45),
+    Tile(64, 32, 32, 4, 4, 0.4),
     Tile(64, 64, 16, 8, 4, 0.55),
     Tile(128, 32, 16, 8, 4, 0.5),
-    Tile(32, 32, 16, 4, 4, 0.35),
+    Tile(32, 32, 32, 4, 4, 0.35),
 )
 CPU_TILE = Tile(32, 64, 32, 8, 8, 1)
 PARTS = (1, 2, 3, 4, 6, 8, 12, 16)
@@ -81,8 +89,8 @@ def _is_small(extent: Extent, target: Target) -> bool:
     return extent.batch * extent.rows * extent.columns < max(target.compute_units, 16) << 16
 
 
-def variant_name(prefix: str, tile: tuple[int, ...], parts: int) -> str:
-    return f"{prefix}_{'x'.join(map(str, tile))}{f'_split{parts}' if parts > 1 else ''}"
+def variant_name(prefix: str, tile: Any, parts: int) -> str:
+    return f"{prefix}_{tile.m}x{tile.n}x{tile.k}_t{tile.threads}{f'_split{parts}' if parts > 1 else ''}"
 
 
 @family(Conv, fuses=True, when=is_planar)
@@ -94,8 +102,10 @@ def offer(node: Node, target: Target) -> Iterator[Variant]:
     if isinstance(op, Conv) and not weights.constant and weights.shape[1] % 4:
         return  # only packing can fill the channels up to whole vectors
     wishes, prefix = demands(node, target), type(op).__name__.lower()
-    for tile, parts in ranked(extent_of(node), target):
-        yield Variant(name=variant_name(prefix, tile[:3], parts), emit=partial(_emit, tile, parts), **wishes)
+    folding = [False] if not staging.can_fold(node, target) else [target.type != "cpu", target.type == "cpu"]
+    for folds, (tile, parts) in itertools.product(folding, ranked(extent_of(node), target)):
+        name = variant_name(prefix + "_folded" * folds, tile, parts)
+        yield Variant(name=name, emit=partial(_emit, tile, parts, folds), **wishes)
 
 
 def suits_tiles(op: Conv, node: Node) -> bool:
@@ -103,8 +113,13 @@ def suits_tiles(op: Conv, node: Node) -> bool:
     return op.groups == 1 or node.output.shape[1] // op.groups >= 4
 
 
-def _emit(tile: Tile, parts: int, task: Task, target: Target) -> Iterator[Launch]:
-    return launch_product(product_of(task, target), tile, parts, target)
+def _emit(tile: Tile, parts: int, folds: bool, task: Task, target: Target) -> Iterator[Launch]:
+    if folds:
+        preparation, product = staging.fold(task, target)
+        yield preparation
+    else:
+        product = product_of(task, target)
+    yield from launch_product(product, tile, parts, target)
 
 
 def launch_product(product: Product, tile: Tile, parts: int, target: Target) -> Iterator[Launch]:
@@ -112,5 +127,7 @@ def launch_product(product: Product, tile: Tile, parts: int, target: Target) -> 
     by_rows = not product.chunk and right.stride_of(groups[2]) != 1
     launch = Launch("product_tiled", target)
     launch.define(ITEM_M=tile.item_m, ITEM_N=tile.item_n, RIGHT_BY_ROWS=by_rows)
+    if target.ptx and tile.threads == 256:
+        launch.build_options.append("-cl-nv-maxrregcount=128")  # so that two groups fit on a multiprocessor
     launch.read("right", right, (groups[0], groups[2], groups[1]) if by_rows else groups, 4)
     return launch_tiles(launch, product, tile[:3], tile.threads, parts, 4)

@@ -1,0 +1,11 @@
+"""Hopper's own instructions, which NVIDIA's OpenCL compiler refuses in source but its driver accepts in a binary.
+
+A binary is PTX text. Kernels write those instructions behind a comment sign, and we take it away between the two.
+This file imports nothing, because the probe uses it too.
+"""
+
+MARK = "//hopper "
+
+
+def activate(ptx: bytes) -> bytes:
+    return ptx.replace(b".target sm_90", b".target sm_90a", 1).replace(MARK.encode(), b"")

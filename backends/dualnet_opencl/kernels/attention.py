@@ -1,0 +1,77 @@
+"""Attention in one pass over the keys, with a running softmax, so that the scores never reach memory."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from functools import partial
+
+from dualnet.backend import Refusal
+from dualnet.expr import F16, F64
+from dualnet.graph import Node
+from dualnet.ops.elementwise import unfuse
+from dualnet.ops.matmul import Attention
+from dualnet.schedule import Task
+from dualnet.strides import Arrangement
+from dualnet_opencl.launch import Launch, ceil_div, moves_as_vectors, round_up
+from dualnet_opencl.registry import Variant, family
+from dualnet_opencl.target import Target
+from dualnet_opencl.tensors import Result
+
+_BY_ROWS = ((0,), (1,), (2,), (3,))
+_KEYS = ((0,), (1,), (3,), (2,))
+_MAX_REGISTERS = 192
+"""The portable kernel keeps a query and its result in registers."""
+_MAX_MMA_SIZE = 128
+_KEYS_AT_ONCE = 8
+_GROUPS = ((32, 4), (64, 2), (16, 8), (16, 2))
+"""A work-group's queries, and the work-items that share each."""
+_READS = [Arrangement(groups) for groups in (_BY_ROWS, _KEYS, _BY_ROWS)]
+
+
+@family(Attention, fuses=True)
+def offer(node: Node, target: Target) -> Iterator[Variant]:
+    inputs = unfuse(node)[1]
+    depth, width = inputs[0].shape[3], inputs[2].shape[3]
+    if target.tensor_cores and all(x.dtype == F16 for x in inputs[:3]) and max(depth, width) <= _MAX_MMA_SIZE:
+        for warps in (4, 2, 7) if max(depth, width) <= 64 else (4, 2):
+            yield Variant(name=f"attention_mma_{16 * warps}", reads=_READS, emit=partial(_on_tensor_cores, warps))
+    if depth + width > _MAX_REGISTERS or any(x.dtype == F64 for x in inputs):
+        raise Refusal("its heads are too wide for registers, or hold float64")
+    for queries, shares in _GROUPS[::-1] if target.type == "cpu" else _GROUPS:
+        local_bytes = 4 * (_KEYS_AT_ONCE * shares * (depth + width + 6) + queries * (width + 8))
+        if queries * shares <= target.max_group and local_bytes <= target.local_bytes:
+            yield Variant(name=f"attention_{queries}x{shares}", reads=_READS, emit=partial(_portable, queries, shares))
+
+
+def _portable(queries: int, shares: int, task: Task, target: Target) -> Iterator[Launch]:
+    launch = _launch("attention", task, target, queries, queries * shares, 4)
+    launch.define(SHARES=shares, AT_ONCE=_KEYS_AT_ONCE)
+    yield launch
+
+
+def _on_tensor_cores(warps: int, task: Task, target: Target) -> Iterator[Launch]:
+    launch = _launch("attention_mma", task, target, 16 * warps, 32 * warps, 8)
+    queries, keys, values = task.inputs[:3]
+    aligned = all(moves_as_vectors(*pair, 8) for pair in ((queries, _BY_ROWS), (keys, _KEYS), (values, _BY_ROWS)))
+    launch.define(ALIGNED=aligned, BLOCK=64 if max(queries.shape[3], values.shape[3]) <= 80 else 32)
+    yield launch
+
+
+def _launch(name: str, task: Task, target: Target, tile: int, threads: int, lanes: int) -> Launch:
+    op, inputs, _, _ = unfuse(task.node)
+    assert isinstance(op, Attention)
+    queries, keys, values, *mask = task.inputs[: len(inputs)]
+    (batch, heads, rows, depth), (count, width) = queries.shape, values.shape[2:]
+    step = 16 if lanes == 8 else lanes
+    launch = Launch(name, target)
+    launch.define(QUERIES=tile, DEPTH=round_up(depth, step), WIDTH=round_up(width, step), MASKED=bool(mask))
+    launch.read("queries", queries, _BY_ROWS, lanes)
+    launch.read("keys", keys, _KEYS, lanes)
+    launch.read("values", values, _BY_ROWS, lanes)
+    if mask:
+        launch.read("mask", mask[0].broadcast((batch, heads, rows, count)), _BY_ROWS)
+    launch.result(Result.of(task), _BY_ROWS, 4)
+    launch.sizes(rows=rows, count=count, depth=depth, width=width)
+    launch.sizes(scale=float(op.scale), zero_masked_rows=op.zero_masked_rows)
+    launch.divisors(tiles=ceil_div(rows, tile), heads=heads)
+    return launch.over_groups(batch * heads * ceil_div(rows, tile), threads)

@@ -1,0 +1,68 @@
+// How the tensor-core products bring slabs of both matrices into local memory, and take their results away.
+//
+// Rows and columns past the end repeat the last ones, so their results repeat too and may be stored over those. That
+// leaves no branch in the epilogue, and the compiler starts all its loads at once.
+
+#define CHUNKS (TILE_K / 8)
+#define LEFT_BYTES (TILE_M * TILE_K * 2)
+#define SLAB_BYTES (LEFT_BYTES + TILE_N * TILE_K * 2)
+#define LEFT_COPIES (TILE_M * CHUNKS / GROUP)
+#define RIGHT_COPIES (TILE_N * CHUNKS / GROUP)
+
+// Where a chunk of eight k lies in a slab. The left one is cut into panels of up to 64 k, in which an exclusive-or
+// spreads the eight rows of a matrix over all banks. Hopper's tensor cores know this as their swizzle.
+#define ROW_BYTES (CHUNKS == 4 ? 64 : 128)
+#define LEFT_SLOT(row, chunk) \
+    (((chunk) / 8 * TILE_M + (row)) * ROW_BYTES + ((chunk) % 8 ^ (CHUNKS == 4 ? (row) >> 1 & 3 : (row) & 7)) * 16)
+#define RIGHT_SLOT(column, chunk) (LEFT_BYTES + ((chunk) * TILE_N + (column)) * 16)
+
+#define LAST_EIGHT_COLUMNS ((n.columns - 1) & ~7)
+
+// What a work-item needs for its copies. They all have one k of the left matrix, and one column of the right.
+typedef struct {
+    Row rows[LEFT_COPIES];
+    global const half *starts[LEFT_COPIES];
+    global const half *column;
+} Feeder;
+
+INLINE Feeder my_feeder(PARAMETERS, Tile tile) {
+    Feeder feeder;
+    uint item = get_local_id(0);
+    Tap origin = {0, 0, 0};
+    UNROLL for (int i = 0; i < LEFT_COPIES; i++) {
+        Row row = feeder.rows[i] = row_at(n, min(tile.row + (int)(item + i * GROUP) / CHUNKS, n.rows - 1));
+        feeder.starts[i] = left + LEFT(left_at, tile.batch, row, origin);
+    }
+    int column = shuffled(tile.column + item % TILE_N);
+    feeder.column = right + right_at(tile.batch, shuffled(min(column & ~7, LAST_EIGHT_COLUMNS) + column % 8), 0, 0);
+    return feeder;
+}
+
+INLINE void request_slab(PARAMETERS, const Feeder *feeder, Tile tile, int k, uint slab) {
+    uint item = get_local_id(0);
+    if (k < tile.end_k) {
+        int my_k = k + item % CHUNKS * 8;
+        Tap tap = tap_at(n, my_k);
+        Row origin = {0, 0, 0};
+        int offset = WINDOWED ? LEFT(left_at, 0, origin, tap) : my_k;
+        int bytes = my_k >= tile.end_k ? 0 : RAGGED ? min(16, 2 * (n.left_extent - tap.channel)) : 16;
+        UNROLL for (int i = 0; i < LEFT_COPIES; i++)
+            copy_async(slab + LEFT_SLOT((item + i * GROUP) / CHUNKS, item % CHUNKS), feeder->starts[i] + offset,
+                       IN_IMAGE(feeder->rows[i], tap) ? bytes : 0);
+        UNROLL for (int i = 0; i < RIGHT_COPIES; i++) {
+            int chunk = item / TILE_N + i * (GROUP / TILE_N);
+            copy_async(slab + RIGHT_SLOT(item % TILE_N, chunk), feeder->column + right_at(0, 0, (uint)k / 8 + chunk, 0),
+                       k + 8 * chunk < tile.end_k ? 16 : 0);
+        }
+    }
+    end_copy_batch();
+}
+
+// Stores the four results of the matrix instruction at `sums`: eight columns of one row, and of the row eight below.
+INLINE void finish_patch(PARAMETERS, Tile tile, int row, int column, const float4 *sums) {
+    column = min(tile.column + column, LAST_EIGHT_COLUMNS);
+    float8 upper = (float8)(sums[0].lo, sums[1].lo, sums[2].lo, sums[3].lo);
+    float8 lower = (float8)(sums[0].hi, sums[1].hi, sums[2].hi, sums[3].hi);
+    finish(upper, tile.plane, min(tile.row + row, n.rows - 1), column);
+    finish(lower, tile.plane, min(tile.row + row + 8, n.rows - 1), column);
+}
