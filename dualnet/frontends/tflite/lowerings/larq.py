@@ -46,6 +46,8 @@ def _store(b: Builder, positive: Value) -> Value:
     """Booleans, true for +1, as Larq's words along the last axis."""
     require(positive.rank and positive.shape[-1], "it needs a tensor with channels")
     used = bits.pack(b, b.broadcast(b.constant(True), positive.shape[-1:]), 0)
+    if positive.rank == 4:  # the passes follow bits along axis 1 of an image
+        return b.add(_TO_LARQ, channels_last(b, bits.pack(b, channels_first(b, positive), 1)), used)
     return b.add(_TO_LARQ, bits.pack(b, positive, -1), used)
 
 
