@@ -157,7 +157,7 @@ class CpuExecutable(Executable):
     def _array(self, view: View, workspace: Workspace) -> np.ndarray:
         """The tensor where it lies."""
         slot, offset = self._linker.resolve(view.buffer)
-        memory = (ctypes.c_byte * view.buffer.nbytes).from_address(workspace.bases[slot] + offset)
+        memory: Any = (ctypes.c_byte * view.buffer.nbytes).from_address(workspace.bases[slot] + offset)
         size = view.dtype.itemsize
         return np.ndarray(view.shape, view.dtype, memory, view.offset * size, [step * size for step in view.strides])
 

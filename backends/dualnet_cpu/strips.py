@@ -104,8 +104,9 @@ def strip(e: Emitter, dtype: np.dtype, tile: Tile, adjacent: bool, masked: int, 
     )
     fetched = e.variable(panel + depth * (tile.vectors * vector_bytes))
 
-    def add_term(starts: list[Vec], term: Vec, totals: list[list[Variable]]) -> None:
-        offset = term * dtype.itemsize if adjacent else e.load(term_offsets + term * 8)
+    def add_term(starts: list[Vec], term: Vec, index: Vec, totals: list[list[Variable]]) -> None:
+        """`index` is the term once more, as an opaque value."""
+        offset = index * dtype.itemsize if adjacent else e.load(term_offsets + term * 8)
         first = panel + term * (tile.vectors * vector_bytes)
         weights = [e.load(first + index * vector_bytes, computed, tile.lanes) for index in range(tile.vectors)]
         for start, row in zip(starts, totals, strict=False):
@@ -121,10 +122,11 @@ def strip(e: Emitter, dtype: np.dtype, tile: Tile, adjacent: bool, masked: int, 
             for index in range(fetches):
                 e.prefetch(fetched.value + fetch_step * index)
             fetched.value += fetch_step * fetches
+            hidden = e.opaque(term)
             for index, chain in enumerate(chains):
-                add_term(starts, term + index, chain)
+                add_term(starts, term + index, hidden + index, chain)
         for term in e.range(unrolled, depth):
-            add_term(starts, term, sums)
+            add_term(starts, term, e.opaque(term), sums)
         if height == 1:
             for first, second, third, fourth in zip(*sums[:_UNROLL], strict=True):
                 first.value = (first.value + second.value) + (third.value + fourth.value)

@@ -9,7 +9,7 @@ from dualnet.backend import Backend
 from dualnet.graph import Graph, Node, Value
 from dualnet.ops.movement import is_structural
 from dualnet.options import Options
-from dualnet.passes import fold, patterns, regroup, simplify, ties
+from dualnet.passes import fold, narrowing, patterns, regroup, scaling, simplify, ties
 from dualnet.passes.binary import binarise
 from dualnet.passes.fuse import fuse
 from dualnet.passes.precision import store_halves
@@ -30,6 +30,7 @@ def pipeline(backend: Backend, options: Options) -> list[tuple[str, Pass]]:
     def fold_constants(graph: Graph) -> None:
         into_weights = partial(fold.fold_into_weights, set(ties.layers_before_jumps(graph)))
         rules(simplify.merge_views, fold.hoist_over_view, into_weights)(graph)
+        rules(partial(scaling.merge_factors, scaling.rounded_anyway(graph)))(graph)
 
     passes: list[tuple[str, Pass]] = []
     if options.optimize:
@@ -38,7 +39,7 @@ def pipeline(backend: Backend, options: Options) -> list[tuple[str, Pass]]:
         passes += [
             ("simplify", rules(simplify.merge_views, *simplifications, simplify.merge_repeats())),
             ("recognise", rules(*finders)),
-            ("regroup", rules(regroup.split_before_transpose, regroup.keep_rows_apart)),
+            ("regroup", rules(regroup.split_before_transpose, regroup.keep_rows_apart, narrowing.slice_early)),
             ("absorb_pads", rules(simplify.absorb_pad)),
             ("binary", partial(binarise, backend, options.limits)),
         ]

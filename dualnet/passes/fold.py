@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Collection
+from itertools import combinations
 
 from dualnet.expr import F16
 from dualnet.graph import Node, Value
@@ -12,6 +14,8 @@ from dualnet.ops.matmul import MatMul
 from dualnet.ops.movement import Reshape, Transpose, is_structural
 from dualnet.passes.rewrite import Rewriter, scalar_op, with_constant
 from dualnet.strides import dense_strides, reshape_strides
+
+_MOST_REPEATED = 1 << 14
 
 
 def hoist_over_view(b: Rewriter, node: Node) -> Value | None:
@@ -31,10 +35,11 @@ def hoist_over_view(b: Rewriter, node: Node) -> Value | None:
         moved = [y if y.size == 1 and y.rank <= x.rank else b.with_rank(y, x.rank) for y in node.inputs]
         moved = [y if y.size == 1 and y.shape != result.shape else b.transpose(y, op.inverse) for y in moved]
         return b.transpose(b.add(node.op, *moved), op.order)
-    shapes = [_shape_before_reshape(y, result, x) for y in node.inputs]
+    operands = [_repeated_to_suit(b, y, result, x) for y in node.inputs]
+    shapes = [_shape_before_reshape(y, result, x) for y in operands]
     if None in shapes:
         return None
-    moved = [b.reshape(y, shape or ()) for y, shape in zip(node.inputs, shapes, strict=True)]
+    moved = [b.reshape(y, shape or ()) for y, shape in zip(operands, shapes, strict=True)]
     return b.reshape(b.add(node.op, *moved), result.shape)
 
 
@@ -56,6 +61,18 @@ def _shape_before_reshape(operand: Value, after: Value, before: Value) -> tuple[
     strides = (0,) * (after.rank - operand.rank) + dense_strides(operand.shape)
     moved = reshape_strides(after.shape, strides, before.shape)
     return None if moved is None else tuple(size if step else 1 for size, step in zip(before.shape, moved, strict=True))
+
+
+def _repeated_to_suit(b: Rewriter, operand: Value, after: Value, before: Value) -> Value:
+    """A small constant, repeated along the fewest neighbouring axes that let it pass the reshape."""
+    if operand.constant is None or _shape_before_reshape(operand, after, before) is not None:
+        return operand
+    own = (1,) * (after.rank - operand.rank) + operand.shape
+    shapes = ((*own[:i], *after.shape[i:j], *own[j:]) for i, j in combinations(range(after.rank + 1), 2))
+    for shape in sorted(shapes, key=math.prod):
+        if math.prod(shape) <= _MOST_REPEATED and _shape_before_reshape(Value(shape, operand.dtype), after, before):
+            return b.broadcast(operand, shape)
+    return operand
 
 
 def _weighted(b: Rewriter, value: Value) -> Node | None:

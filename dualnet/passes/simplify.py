@@ -66,13 +66,19 @@ def skip_broadcasts(b: Rewriter, node: Node) -> Value | None:
 
 def absorb_pad(b: Rewriter, node: Node) -> Value | None:
     op, padded = node.op, node.inputs[0]
-    if not isinstance(op, Conv) or not padded.node or not isinstance(pad := padded.op, Pad):
+    if not isinstance(op, Conv):
         return None
-    if pad.value != 0 or any(pad.before[:2] + pad.after[:2]):
+    order = tuple(range(padded.rank))
+    if padded.node and isinstance(padded.op, Transpose):  # a channels-last model pads before this
+        order, padded = padded.op.order, padded.node.inputs[0]
+    if not padded.node or not isinstance(pad := padded.op, Pad):
         return None
-    before, after = map(add, op.window.before, pad.before[2:]), map(add, op.window.after, pad.after[2:])
-    window = replace(op.window, before=tuple(before), after=tuple(after))
-    return b.add(replace(op, window=window), padded.node.inputs[0], node.inputs[1])
+    before, after = (tuple(side[axis] for axis in order) for side in (pad.before, pad.after))
+    if pad.value != 0 or any(before[:2] + after[:2]):
+        return None
+    before, after = tuple(map(add, op.window.before, before[2:])), tuple(map(add, op.window.after, after[2:]))
+    window = replace(op.window, before=before, after=after)
+    return b.add(replace(op, window=window), b.transpose(padded.node.inputs[0], order), node.inputs[1])
 
 
 def share_weights(b: Rewriter, node: Node) -> Value | None:

@@ -103,6 +103,11 @@ class Emitter:
         value = self.builder.call(self.module.globals[name], values)
         return Vec(self, value, I64) if result is None else result.like(value)
 
+    def opaque(self, word: Vec) -> Vec:
+        """The same int64, of which the optimiser knows nothing. It then keeps one index for many arrays in a loop,
+        instead of stepping a pointer into each."""
+        return word.like(self.builder.asm(ir.FunctionType(word.ir.type, [word.ir.type]), "", "=r,0", [word.ir], False))
+
     def variable(self, initial: Vec | int) -> Variable:
         return Variable(self, *self.alike(initial))
 

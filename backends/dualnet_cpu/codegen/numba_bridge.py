@@ -8,13 +8,14 @@ from typing import Any
 import llvmlite.binding as llvm
 import numba
 from llvmlite import ir
-from numba.core import cgutils, types
+from numba.core import cgutils
 from numba.core.typing.templates import AbstractTemplate, infer_global, signature
 from numba.extending import lower_builtin, register_jitable
 
 from dualnet.errors import BackendError
 from dualnet_cpu.codegen import primitives
 
+types: Any = numba.types  # its stubs lack some of the classes
 _WORD, _BYTE, _INT32 = ir.IntType(64), ir.IntType(8), ir.IntType(32)
 _OPTIONS = {"_nrt": False, "error_model": "numpy", "no_cfunc_wrapper": True}
 _registered: set[Callable[..., Any]] = set()

@@ -57,8 +57,8 @@ def gather(node: Node, machine: Machine) -> Iterator[CpuKernel]:
 
     def launches(task: Task) -> list[Launch]:
         jobs = job_count(machine, slices * (6 + slice_bytes / 8), slices)
-        tensors = (*task.inputs, *task.outputs)
-        record = _Gather(*tensors, indices.dtype.itemsize, indices.size, size, slice_bytes, slices, jobs)
+        source, picks, target = *task.inputs, *task.outputs
+        record = _Gather(source, picks, target, indices.dtype.itemsize, indices.size, size, slice_bytes, slices, jobs)
         return [Launch(gather_job, record, jobs, error=lambda: out_of_range(size))]
 
     if indices.dtype.itemsize >= 4 and data.dtype == node.output.dtype:

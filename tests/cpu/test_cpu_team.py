@@ -1,0 +1,53 @@
+"""The threads, and the guard regions that the kernel tests rely on."""
+
+import threading
+import time
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from dualnet_cpu.kernels import elementwise
+from graphs import compute, network, random
+
+
+def layers(b, x):
+    for seed in range(4):
+        x = b.map("tanh", b.matmul(x, b.constant(random((96, 96), seed=seed))))
+    return x
+
+
+def test_bits_do_not_depend_on_which_thread_takes_a_job():
+    net, feeds = network(layers, random((200, 96)), backend="cpu", threads=7)
+    first = net.run(feeds)["y0"]
+    for _ in range(200):
+        np.testing.assert_array_equal(net.run(feeds)["y0"], first)
+
+
+@pytest.mark.skipif(not Path("/proc/self/task").is_dir(), reason="needs Linux's view of threads")
+def test_idle_helpers_sleep_and_wake():
+    net, feeds = network(layers, random((200, 96)), backend="cpu", threads=3)
+    first = net.run(feeds)["y0"]
+    helpers = [Path(f"/proc/self/task/{t.native_id}/stat") for t in threading.enumerate() if t.name == "dualnet"]
+    assert len(helpers) >= 2
+    deadline = time.monotonic() + 30
+    while any(helper.read_text().rpartition(") ")[2][0] != "S" for helper in helpers):
+        assert time.monotonic() < deadline, "a helper keeps spinning"
+        time.sleep(0.01)
+    np.testing.assert_array_equal(net.run(feeds)["y0"], first)
+
+
+@pytest.mark.usefixtures("guard_regions")
+def test_guard_regions_catch_a_planted_overrun(monkeypatch):
+    sweep = elementwise.sweep
+
+    def one_too_far(machine, routine, words, rows, columns, cycles):
+        return sweep(machine, routine, words, rows, columns + (words[2].buffer.role == "arena"), cycles)
+
+    monkeypatch.setattr(elementwise, "sweep", one_too_far)
+
+    def shifted(b, x):
+        return b.matmul(b.map("add", b.narrow(x, 0, 0, 1), 1), b.constant(random((20, 3))))
+
+    with pytest.raises(AssertionError, match="outside its buffers"):
+        compute(shifted, random((2, 20)), backend="cpu")
