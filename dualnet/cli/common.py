@@ -126,7 +126,8 @@ def _guess_shape(port: Port, sizes: Mapping[str, int]) -> tuple[int, ...]:
 
 def _plausible(port: Port, shape: tuple[int, ...], rng: np.random.Generator) -> np.ndarray:
     """Integers wider than a byte are mostly indices, and their names tell which must be smaller still."""
-    dtype, name = np.dtype(port.dtype or np.float32), port.name.lower()
+    dtype: Any = np.dtype(np.float32) if port.dtype is None else port.dtype
+    name = port.name.lower()
     if "mask" in name:
         return np.ones(shape, dtype)
     if dtype.kind == "f":

@@ -41,7 +41,7 @@ def run(arguments: argparse.Namespace) -> int:
 
 def _flattened(outputs: Mapping[str, Any]) -> dict[str, np.ndarray]:
     """The items of a sequence are numbered."""
-    arrays = {}
+    arrays: dict[str, np.ndarray] = {}
     for name, output in outputs.items():
         if isinstance(output, list):
             arrays |= {f"{name}[{index}]": item for index, item in enumerate(output)}

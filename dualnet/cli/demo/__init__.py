@@ -35,7 +35,7 @@ def run(arguments: argparse.Namespace) -> int:
         print(f"Building the network on {backend}. The first time, this compiles its kernels.", flush=True)
         with Network(classifier.topology, backend=backend, crosscheck="off") as network:
             (shares,) = network.run({"pixels": pixels}).values()
-            seconds = statistics.median(timeit.repeat(lambda: network.run({"pixels": pixels}), number=1, repeat=_RUNS))  # noqa: B023
+            seconds = statistics.median(timeit.repeat(lambda: network.run({"pixels": pixels}), number=1, repeat=_RUNS))
         results.append(shares.ravel())
         best = (f"{classifier.labels[index]} {results[-1][index]:.0%}" for index in np.argsort(-results[-1])[:_SHOWN])
         rows.append([backend, network.device.name, f"{seconds * 1e3:.1f}", ", ".join(best)])

@@ -15,7 +15,7 @@ from dualnet.topology import Topology
 REPOSITORY = "timm/resnet18.a1_in1k"
 SIZE = 224
 _LABEL_REPOSITORY = "microsoft/resnet-50"  # its configuration names the ImageNet classes, and timm's does not
-_MEAN, _DEVIATION = np.float32([0.485, 0.456, 0.406]), np.float32([0.229, 0.224, 0.225])
+_MEAN, _DEVIATION = np.array([0.485, 0.456, 0.406]), np.array([0.229, 0.224, 0.225])
 _COLOURS = {
     "black": (0, 0, 0),
     "grey": (0.5, 0.5, 0.5),
