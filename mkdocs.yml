@@ -1,0 +1,28 @@
+site_name: dualnet
+theme:
+  name: readthedocs
+  highlightjs: false
+nav:
+  - Getting started: index.md
+  - Using it:
+      - Choosing a backend: backends.md
+      - Coming from ONNX Runtime: onnxruntime.md
+      - ONNX models: onnx.md
+      - TFLite models: tflite.md
+      - Building graphs: graphs.md
+      - Cross-checking: crosscheck.md
+      - Binary networks: binary.md
+      - Deployment and limits: deployment.md
+      - Clusters: clusters.md
+  - Speed:
+      - On the CPU: speed.md
+      - Through OpenCL: opencl.md
+      - Tuning: tuning.md
+      - Benchmarks: benchmarks.md
+  - Reference:
+      - API and commands: api.md
+      - Primitives: primitives.md
+      - ONNX ops: ops.md
+  - Inside:
+      - Extending: extending.md
+      - Architecture: architecture.md
