@@ -73,8 +73,8 @@ class Backend(base.Backend):
             if len(inputs) != len(names):
                 raise InputError(f"the node takes {len(names)} inputs, but got {len(inputs)}")
             inputs = dict(zip(names, map(np.asarray, inputs), strict=True))
-        ports = ([helper.make_empty_tensor_value_info(name) for name in side if name] for side in (inputs, node.output))
-        graph = helper.make_graph([node], node.op_type, *ports)
+        untyped = helper.make_empty_tensor_value_info
+        graph = helper.make_graph([node], "node", [*map(untyped, inputs)], [*map(untyped, filter(None, node.output))])
         model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", opset)])
         return cls.run_model(model, inputs, device, **kwargs)
 

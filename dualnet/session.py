@@ -204,21 +204,20 @@ def _choose_provider(
     for name, _ in entries:
         if name not in known:
             raise InputError(f"unknown provider {name!r}; choose from {', '.join(known)}")
-    for name, settings in entries:
-        if name in _CPU_PROVIDERS:
-            return name, {"backend": "cpu"}
-        if name == _OPENCL:
-            return name, {
-                "backend": "opencl",
-                "device": int(settings["device_id"]) if "device_id" in settings else None,
-            }
-        if gpus := _gpus():
-            if not 0 <= (number := int(settings.get("device_id", 0))) < len(gpus):
-                raise InputError(f"device_id is {number}, but the GPUs here are numbered 0 to {len(gpus) - 1}")
-            return name, {"backend": "opencl", "device": gpus[number]}
-    if entries:
-        warnings.warn(f"{entries[0][0]} needs a GPU, and none was found. Using the CPU.", DualnetWarning, stacklevel=4)
-    return None, {"backend": "cpu"} if entries else {}
+    if not entries:
+        return None, {}
+    gpus = _gpus() if entries[0][0] in _GPU_PROVIDERS else []
+    name, settings = next((entry for entry in entries if gpus or entry[0] not in _GPU_PROVIDERS), (_CPU, {}))
+    if name != entries[0][0]:
+        warnings.warn(f"{entries[0][0]} needs a GPU, and none was found. Using {name}.", DualnetWarning, stacklevel=4)
+    if name in _CPU_PROVIDERS:
+        return name, {"backend": "cpu"}
+    number = settings.get("device_id")
+    if name == _OPENCL:
+        return name, {"backend": "opencl", "device": int(number) if str(number).isdecimal() else number}
+    if str(number or 0) not in map(str, range(len(gpus))):
+        raise InputError(f"device_id is {number}, but the GPUs here are numbered 0 to {len(gpus) - 1}")
+    return name, {"backend": "opencl", "device": gpus[int(number or 0)]}
 
 
 def get_available_providers() -> list[str]:

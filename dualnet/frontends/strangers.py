@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import re
 
+from dualnet.frontends.source import Source
+
 _EXPORT = "Export it to ONNX or TFLite first"
 _SIGNATURES = (
     (rb"\Z", "empty"),
@@ -20,18 +22,25 @@ _SIGNATURES = (
     (rb"\x08\x01\x12|\n.{1,3}\n.{1,200}\x12.(Placeholder|Const)", f"a TensorFlow graph. {_EXPORT}"),
     (rb"\x89PNG|\xff\xd8\xff", "an image"),
 )
+_LFS_POINTER = "a Git LFS pointer, not the file that it stands for. Fetch that with `git lfs pull`"
+_HTML_PAGE = "an HTML page. Download the raw file instead"
 _TEXTS = (
-    (r"version \S*git-lfs", "a Git LFS pointer, not the file that it stands for. Fetch that with `git lfs pull`"),
-    (r"(<!--.*?-->\s*|<\?xml.*?>\s*)*<(!doctype html|html|head|body)", "an HTML page. Download the raw file instead"),
+    (r"version \S*git-lfs", _LFS_POINTER),
+    (r"(<!--.*?-->\s*|<\?xml.*?>\s*)*<(!doctype html|html|head|body)", _HTML_PAGE),
     (r"<", "an XML file"),
     (r"[{\[]", "a JSON file"),
     (r"", "a text file"),
 )
-HEAD_BYTES = 512
+_HEAD_BYTES = 512
 
 
-def identify(head: bytes) -> str | None:
-    """What a file is, in words that follow "it is", judged by its first `HEAD_BYTES` bytes."""
+def is_failed_download(source: Source) -> bool:
+    return identify(source) in (_LFS_POINTER, _HTML_PAGE)
+
+
+def identify(source: Source) -> str | None:
+    """What a file is, in words that follow "it is", judged by its first bytes."""
+    head = source.read(0, min(source.size, _HEAD_BYTES)).tobytes()
     for pattern, description in _SIGNATURES:
         if re.match(pattern, head, re.DOTALL):
             return description

@@ -10,12 +10,14 @@ from dualnet.frontends.onnx import datatypes, ops, proto, wire
 from dualnet.frontends.onnx.tensors import TensorReader
 from dualnet.frontends.onnx.translate import Scope, Translator
 from dualnet.frontends.source import Source
-from dualnet.frontends.strangers import HEAD_BYTES, identify
+from dualnet.frontends.strangers import identify
 from dualnet.options import Options
 from dualnet.program import RANDOM_STATE, Port, Program, needed
 
 __all__ = ["ops", "read"]
 
+_FIRST_TAG = 0x08
+"""Writers begin with the IR version."""
 _MESSAGES_PER_SUBGRAPH, _OTHER_MESSAGES = 3, 16
 
 
@@ -30,15 +32,14 @@ def read(source: Source, options: Options) -> Program:
 
 
 def _decode(source: Source, options: Options) -> tuple[proto.Model, proto.Graph]:
-    head = source.read(0, min(source.size, HEAD_BYTES)).tobytes()
     try:
         model = wire.decode(proto.Model, source, options.limits.nesting * _MESSAGES_PER_SUBGRAPH + _OTHER_MESSAGES)
         if model.graph is None or not model.opsets:
             raise wire.Malformed(f"it has no {'graph' if model.graph is None else 'opset'}; is it truncated?")
     except wire.Malformed as error:
-        if stranger := identify(head):
+        if stranger := identify(source):
             raise ModelError(f"{source} is not an ONNX or TFLite model: it is {stranger}") from None
-        verdict = "is a damaged ONNX file" if head.startswith(b"\x08") else "is not an ONNX or TFLite model"
+        verdict = "is a damaged ONNX file" if source.read(0, 1)[0] == _FIRST_TAG else "is not an ONNX or TFLite model"
         raise ModelError(f"{source} {verdict}: {error}") from None
     return model, model.graph
 

@@ -15,7 +15,7 @@ from dualnet.frontends.onnx import proto
 from dualnet.frontends.onnx.datatypes import NARROW, Narrow, native
 from dualnet.frontends.onnx.wire import Span, unpack_varints
 from dualnet.frontends.source import Source, open_source
-from dualnet.frontends.strangers import HEAD_BYTES, identify
+from dualnet.frontends.strangers import identify, is_failed_download
 from dualnet.limits import Limits
 
 _READ_AT_ONCE = 16 << 10
@@ -82,11 +82,7 @@ class TensorReader:
         except ValueError:
             raise ModelError("its offset and length in the side file must be whole numbers") from None
         if not 0 <= start <= start + length <= source.size:
-            stranger = identify(source.read(0, min(HEAD_BYTES, source.size)).tobytes())
-            raise ModelError(
-                f"it needs bytes {start:,} to {start + length:,} of {source}, which has {source.size:,}"
-                + (f" and is {stranger}" if stranger else "")
-            )
+            raise ModelError(f"it needs bytes {start:,} to {start + length:,} of {source}, which has {source.size:,}")
         return Span(source, start, start + length)
 
     def _side_file(self, location: str) -> Source:
@@ -95,7 +91,9 @@ class TensorReader:
         try:
             path = _beside(self._model_path, location)
             if path not in self._side_files:
-                self._side_files[path] = open_source(path)
+                if is_failed_download(source := open_source(path)):
+                    raise InputError(f"it is {identify(source)}")
+                self._side_files[path] = source
         except (InputError, OSError, RuntimeError) as error:  # resolving a loop of links raises either of the last two
             raise ModelError(f"its side file {location!r} is unusable: {error}") from None
         return self._side_files[path]
@@ -140,7 +138,7 @@ def _view(span: Span, dtype: np.dtype) -> np.ndarray:
 def _widen(span: Span, narrow: Narrow, count: int) -> np.ndarray:
     codes = _view(span, np.dtype(np.uint16 if narrow.bits == 16 else np.uint8))
     if narrow.bits < 8:
-        codes = (codes[:, None] >> np.arange(0, 8, narrow.bits, np.uint8)).ravel()[:count] & ((1 << narrow.bits) - 1)
+        codes = (codes[:, None] >> np.arange(0, 8, narrow.bits, dtype="u1")).ravel()[:count] & ((1 << narrow.bits) - 1)
     import ml_dtypes
 
     return codes.view(getattr(ml_dtypes, narrow.name)).astype(narrow.held_as)

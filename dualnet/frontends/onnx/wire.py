@@ -53,7 +53,7 @@ def many(number: int, kind: Kind | Callable[[], type]) -> Any:
 
 @cache
 def _schema(message: type) -> dict[int, tuple[str, Kind | type, bool]]:
-    entries = ((entry.name, *entry.metadata["wire"]) for entry in fields(message) if entry.metadata)
+    entries: list[Any] = [(entry.name, *entry.metadata["wire"]) for entry in fields(message) if entry.metadata]
     return {n: (name, kind if isinstance(kind, Kind) else kind(), repeated) for name, n, kind, repeated in entries}
 
 
@@ -78,7 +78,7 @@ class _Decoder:
                 return number % (1 << 64), at + index + 1
         raise Malformed(f"the number at byte {at:,} has no end")
 
-    def message(self, message: type[Message], at: int, stop: int, depth_left: int) -> Message:
+    def message(self, message: type, at: int, stop: int, depth_left: int) -> Any:
         if depth_left < 0:
             raise RecursionError
         result, schema = message(), _schema(message)

@@ -32,10 +32,7 @@ def non_max_suppression(
 ) -> tuple[np.ndarray]:
     fits = scores.ndim == 3 and boxes.shape == (len(scores), scores.shape[2], 4)
     require(fits, f"boxes of shape {boxes.shape} do not suit scores of shape {scores.shape}")
-    count, limit, floor = (
-        default if given is None else given.item()
-        for given, default in ((most, 0), (overlap_limit, 0.0), (least_score, None))
-    )
+    count, limit = (0 if given is None else given.item() for given in (most, overlap_limit))
     require(0 <= limit <= 1, f"its IoU threshold must be from 0 to 1, not {limit}")
     first, second = boxes[..., :2].astype(F32), boxes[..., 2:].astype(F32)
     kept = []
@@ -44,7 +41,7 @@ def non_max_suppression(
         low, high = np.minimum(*corners), np.maximum(*corners)
         for image, label in itertools.product(*map(range, scores.shape[:2] if scores.size else (0, 0))):
             row = scores[image, label]
-            candidates = np.arange(len(row)) if floor is None else np.flatnonzero(row > floor)
+            candidates = np.arange(len(row)) if least_score is None else np.flatnonzero(row > least_score.item())
             ranked = candidates[np.argsort(-row[candidates], kind="stable")]
             kept += [(image, label, box) for box in _survivors(low[image], high[image], ranked, count, limit)]
     return (np.array(kept, I64).reshape(-1, 3),)

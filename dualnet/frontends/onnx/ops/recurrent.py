@@ -176,7 +176,9 @@ def _in_chunks(passes: list[_Pass], layout: int, run: Call, *inputs: Any) -> tup
     if lengths is not None and ((lengths < 0) | (lengths > len(x))).any():
         raise InputError(f"a sequence's length is outside the range 0 to {len(x)}")
     for one in passes:
-        states = [None if v is None else fetch(v).take(one.index, layout) for v in (given.hidden, given.cell)]
+        states: list[Any] = [
+            None if v is None else fetch(v).take(one.index, layout) for v in (given.hidden, given.cell)
+        ]
         parts = {}
         for start in range(0, len(x), _CHUNK)[:: -1 if one.backward else 1]:
             left = None if lengths is None else lengths - start

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -28,7 +29,7 @@ Rounding = Literal["round_prefer_floor", "round_prefer_ceil", "floor", "ceil"]
 Taps = tuple[np.ndarray, np.ndarray]
 """Source indices and their weights, each of shape (output size, taps)."""
 
-_ROUNDINGS = {
+_ROUNDINGS: dict[str, Callable[[np.ndarray], np.ndarray]] = {
     "round_prefer_floor": lambda at: np.ceil(at - 0.5),
     "round_prefer_ceil": lambda at: np.floor(at + 0.5),
     "floor": np.floor,
@@ -59,7 +60,7 @@ class _Axis:
         if coordinates == "asymmetric" or (coordinates == "pytorch_half_pixel" and self.target == 1):
             return at / scale
         if coordinates == "half_pixel_symmetric":
-            return (self.source - self.target / scale) / 2 + (at + 0.5) / scale - 0.5
+            return self.source / 2 * (1 - self.target / (scale * self.source)) + (at + 0.5) / scale - 0.5
         return (at + 0.5) / scale - (0 if coordinates == "tf_half_pixel_for_nn" else 0.5)
 
 

@@ -200,16 +200,19 @@ def _pad(b: Builder, x: Value, pads: Ints, axes: Ints | None, mode: str, fill: V
     before, after = [0] * x.rank, [0] * x.rank
     for index, axis in enumerate(chosen):
         before[axis], after[axis] = pads[index], pads[index + len(chosen)]
-    if min(pads, default=0) < 0:
-        kept = [size + min(low, 0) + min(high, 0) for size, low, high in zip(x.shape, before, after, strict=True)]
-        x = b.crop(x, [max(-low, 0) for low in before], kept)
-        before, after = [max(low, 0) for low in before], [max(high, 0) for high in after]
-    if mode != "constant":
-        return pad_from_image(b, x, before, after, mode)
+    (low, high), (low_cut, high_cut) = (
+        [[max(sign * n, 0) for n in side] for side in (before, after)] for sign in (1, -1)
+    )
+
+    def cropped(y: Value) -> Value:
+        return b.crop(y, low_cut, [n - first - last for n, first, last in zip(y.shape, low_cut, high_cut, strict=True)])
+
+    if mode != "constant":  # what is cut away is not mirrored
+        return pad_from_image(b, cropped(x), low, high, mode)
     if not isinstance(fill, Value) or fill.constant:
-        return b.pad(x, before, after, read_number(b, fill) if isinstance(fill, Value) else fill)
-    inside = b.pad(b.broadcast(b.constant(True), x.shape), before, after, False)
-    return b.map(where, inside, b.pad(x, before, after), scalar(b, fill))
+        return cropped(b.pad(x, low, high, read_number(b, fill) if isinstance(fill, Value) else fill))
+    inside = b.pad(b.broadcast(b.constant(True), x.shape), low, high, False)
+    return cropped(b.map(where, inside, b.pad(x, low, high), scalar(b, fill)))
 
 
 @op("Pad", since=2)

@@ -78,7 +78,8 @@ def mel_filters(
     limits = np.array([read_number(b, low), read_number(b, high)])
     require(min(count, size, hertz) > 0 and 0 <= limits[0] <= limits[1] < hertz, "its sizes or edges are out of range")
     b.limits.check_tensor((size // 2 + 1, count + 2), F64)
-    pitches = np.linspace(*np.log1p(limits / 700), count + 2, endpoint=False)  # the mel scale, but for a factor
+    first, last = np.log1p(limits / 700)  # the mel scale, but for a factor
+    pitches = np.linspace(first, last, count + 2, endpoint=False)
     edges = (size + 1) * 700 * np.expm1(pitches) // hertz
     left, peak, right, bins = edges[:-2], edges[1:-1], edges[2:], np.arange(size // 2 + 1)[:, None]
     widths = np.where(bins < peak, peak - left, right - peak).clip(1)

@@ -195,7 +195,7 @@ def _places_of_maxima(b: Builder, x: Value, pool: Pool, column_major: bool) -> V
         first_inside = np.take_along_axis(at, inside.argmax(window.rank + axis, keepdims=True), window.rank + axis)
         coordinates.append(np.where(inside, at, first_inside))  # a repeat never changes which cell wins
     cells, reported = (
-        b.constant(np.ravel_multi_index(coordinates, image, "clip", order).ravel(), I64)  # type: ignore[arg-type]
+        b.constant(np.ravel_multi_index(coordinates, image, "clip", order).ravel(), I64)
         for order in ("C", "F" if column_major else "C")
     )
     seen = b.reshape(b.gather(b.reshape(x, (planes, math.prod(image))), cells, 1), (planes, positions, taps))
