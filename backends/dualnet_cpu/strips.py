@@ -22,6 +22,7 @@ from dualnet_cpu.sink import Form, runs
 # For each count of vector registers: a tile's width in vectors, its rows, and the share of the peak that it reaches.
 _TILES = {16: {1: (8, 0.7), 2: (6, 1.0), 3: (4, 0.97)}, 32: {1: (8, 0.55), 2: (8, 0.9), 3: (8, 0.99), 4: (6, 1.0)}}
 _UNROLL = 4
+_LONE_ROW_BLOCK = 128  # terms that are summed by themselves, so that a long fully connected layer rounds little
 
 
 class Tile(NamedTuple):
@@ -118,18 +119,29 @@ def strip(e: Emitter, dtype: np.dtype, tile: Tile, adjacent: bool, masked: int, 
         starts = [a + e.load(table + 8 * row) for row in range(height)]
         # A lone row would wait for each sum in turn, so it keeps several, which also rounds less.
         chains = [sums[index : index + 1] for index in range(_UNROLL)] if height == 1 else [sums] * _UNROLL
-        for term in e.range(0, unrolled, _UNROLL):
-            for index in range(fetches):
-                e.prefetch(fetched.value + fetch_step * index)
-            fetched.value += fetch_step * fetches
-            hidden = e.opaque(term)
-            for index, chain in enumerate(chains):
-                add_term(starts, term + index, hidden + index, chain)
+
+        def add_terms(start: Vec | int, stop: Vec) -> None:
+            for term in e.range(start, stop, _UNROLL):
+                for index in range(fetches):
+                    e.prefetch(fetched.value + fetch_step * index)
+                fetched.value += fetch_step * fetches
+                hidden = e.opaque(term)
+                for index, chain in enumerate(chains):
+                    add_term(starts, term + index, hidden + index, chain)
+
+        if height == 1:
+            blocks = [e.variable(zero) for _ in range(tile.vectors)]
+            for start in e.range(0, unrolled, _LONE_ROW_BLOCK):
+                add_terms(start, e.min(unrolled, start + _LONE_ROW_BLOCK))
+                for total, first, second, third, fourth in zip(blocks, *sums[:_UNROLL], strict=True):
+                    total.value += (first.value + second.value) + (third.value + fourth.value)
+                    first.value = second.value = third.value = fourth.value = zero
+            for total, first in zip(blocks, sums[0], strict=True):
+                first.value = total.value
+        else:
+            add_terms(0, unrolled)
         for term in e.range(unrolled, depth):
             add_term(starts, term, e.opaque(term), sums)
-        if height == 1:
-            for first, second, third, fourth in zip(*sums[:_UNROLL], strict=True):
-                first.value = (first.value + second.value) + (third.value + fourth.value)
 
     heights = sorted({tile.rows, *(height for height in (6, 4, 3, 2, 1) if height < tile.rows)}, reverse=True)
     for top, before, count in runs(e, form, sink, first_row, rows, shift):
