@@ -242,9 +242,16 @@ class _Graph:
         height, width = (size * stride for size in self.layout(scores).shape[2:])
         info = self.tensor((1, 3, 1, 1), "f32", live=0.5, values=[height, width, self.pick([1, 1.5])])
         return {
-            "scores": scores, "deltas": deltas, "image_info": info, "ratios": ratios, "scales": scales,
-            "base_size": 8, "feature_stride": stride, "min_size": self.pick([0, 3.3]),
-            "pre_nms_topn": self.upto(1, 200), "post_nms_topn": self.upto(1, 8),
+            "scores": scores,
+            "deltas": deltas,
+            "image_info": info,
+            "ratios": ratios,
+            "scales": scales,
+            "base_size": 8,
+            "feature_stride": stride,
+            "min_size": self.pick([0, 3.3]),
+            "pre_nms_topn": self.upto(1, 200),
+            "post_nms_topn": self.upto(1, 8),
             "iou_threshold": self.pick([0.31, 0.71]),
         }
 
