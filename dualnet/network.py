@@ -39,6 +39,7 @@ class Network:
     def __init__(self, topology: Any, **options: Any) -> None:
         self._options = Options.parse(options)
         self._model = open_model(topology)
+        self._path = self._model.path.absolute() if isinstance(self._model, Source) and self._model.path else None
         self._program = read_model(self._model, self._options)
         check_kept_names(self._program, self._options.keep_f32)
         self._run_numbers = itertools.count()
@@ -120,8 +121,7 @@ class Network:
             raise InputError("a closed network cannot be pickled")
         if not isinstance(model, Source):
             return _restore, (model, None, vars(self._options))
-        path = model.path and model.path.absolute()
-        return _restore, (model.read(0, model.size).tobytes(), path, vars(self._options))
+        return _restore, (model.read(0, model.size).tobytes(), self._path, vars(self._options))
 
     def __repr__(self) -> str:
         ports = (", ".join(map(str, side.values())) for side in (self.inputs, self.outputs))

@@ -61,7 +61,8 @@ def plant(monkeypatch):
         exec(compile(source, function.__code__.co_filename, "exec"), vars(sys.modules[function.__module__]), defined)
         monkeypatch.setattr(owner, name, defined[function.__name__])
         monkeypatch.setattr(compiled, "addresses", {})
-        monkeypatch.setattr(native, "_package_digest", lambda sound=native._package_digest(): (sound, source))
+        key = native._package_digest(), source  # the faulty code gets cache entries of its own
+        monkeypatch.setattr(native, "_package_digest", lambda: key)
 
     return plant
 

@@ -1,6 +1,7 @@
 """Each stated limit stops a model before anything is allocated, and can be raised."""
 
 import tracemalloc
+from itertools import pairwise
 
 import numpy as np
 import pytest
@@ -43,7 +44,7 @@ def looping(turns):
 
 def long_chain(count):
     names = ["x", *map(str, range(count - 1)), "y"]
-    return model([helper.make_node("Neg", [a], [b]) for a, b in zip(names, names[1:], strict=False)])
+    return model([helper.make_node("Neg", [a], [b]) for a, b in pairwise(names)])
 
 
 @pytest.mark.parametrize(

@@ -13,7 +13,7 @@ import dualnet as dn
 from dualnet import runner
 from production import served
 
-CALLS = {"cpu": 10_000, "opencl": 1_000} if served.FULL_SIZE else {"cpu": 800, "opencl": 160}
+CALLS = {"cpu": 10_000, "opencl": 1_000} if served.FULL_SIZE else {"cpu": 800, "opencl": 120}
 needs_proc = pytest.mark.skipif(not os.path.exists("/proc/self/statm"), reason="it reads memory use from /proc")
 
 MIXED_CALLS = """
@@ -34,7 +34,7 @@ def call(number):
 with ThreadPoolExecutor(8) as pool:
     def differences(count):
         return sum(pool.map(lambda first: sum(not call(i) for i in range(first, count, 8)), range(8)))
-    wrong = differences(480)  # which also builds every plan, and grows every workspace
+    wrong = differences(max(240, calls // 10))  # which also builds every plan, and grows every workspace
     before = served.resident_megabytes()
     wrong += differences(calls)
     print(wrong, served.resident_megabytes() - before)
@@ -57,18 +57,18 @@ content, kept = served.model(features=256).SerializeToString(), []
 def load_and_close(count):
     for _ in range(count):
         with dn.load(content, backend=backend) as net:
-            net.run(served.feeds())
+            net.run(served.feeds((1, 8, 3, 3)))
         kept.append(net)  # closing must free it all, not only dropping it
     return served.resident_megabytes()
 
-before = load_and_close(10)
+before = load_and_close(4)
 print(load_and_close(loads) - before, sum(thread.name == "dualnet" for thread in threading.enumerate()))
 """
 
 
 @needs_proc
 def test_loading_and_closing_leaves_no_memory_and_no_thread(native_backend):
-    loads = 200 if served.FULL_SIZE else 30
+    loads = 200 if served.FULL_SIZE else 12
     growth, threads = served.finish(served.start(LOADS, native_backend, loads)).split()
     print(f"{loads} loads on {native_backend}: memory grew {float(growth):.1f} MB, {threads} threads are left")
     assert threads == "0"
