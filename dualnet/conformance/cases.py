@@ -123,6 +123,7 @@ def _pooling() -> Iterator[Case]:
     yield case("stride_beyond_window", x=fed(1, 3, 7, 9), window=1, stride=3)
     yield case("extremes", x=fed(1, 3, 4, 5, values=_EXTREMES), window=(1, 2))
     yield case("i8", x=fed(1, 5, 5, 5, dtype="i8", between=(-128, 20)), window=2, stride=2, pad=1)
+    yield case("bits", x=_bits(1, 37, 4, 5), window=2, stride=2, pad=(0, 1))
     yield case("ties", x=fed(2, 3, 5, 6, values=(1, 0, 1, 1, 0)), window=3, pad=1, mode="max_with_argmax")
 
 

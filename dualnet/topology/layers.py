@@ -118,7 +118,7 @@ def fully_connected(b: Builder, x: Operand, weights: Operand, bias: Operand | No
 
 def pooling(b: Builder, x: Operand, mode: str, window: Any, stride: Any, pad: Any, output_size: Any) -> list[Value]:
     averages = choice("mode", mode, POOLING_MODES).startswith("average")
-    value, image = x.image().floats() if averages else x.image().numbers(), x.shape[2:]
+    value, image = x.value if mode == "max" else x.floats() if averages else x.numbers(), x.image().shape[2:]
     geometry = _window(image if window is None else pair("window", window, 1), stride, pad)
     if window is None and any(geometry.before + geometry.after):
         raise ModelError("pooling over the whole image takes no pad")
