@@ -66,6 +66,10 @@ def resample(b, x):
     return bias_relu(b, b.add(Resample(), x, *map(b.constant, tables)))
 
 
+def ramp(length):
+    return np.linspace(-3, 5, length, dtype=np.float32)[:, None]
+
+
 def layer_norm(b, x):
     return b.map("mul", b.add(Normalize(x.rank - 1, 1e-5), x), b.constant(random(x.shape[-1:])))
 
@@ -140,7 +144,12 @@ CASES = PRODUCTS | {
     "rms_norm": one(Normalize(1, 1e-3, centred=False), (3, 7)),
     "broadcast": Case(lambda b, x, y: b.map("mul", x, y), [random((2, 5, 3, 7)), random((5, 1, 7))]),
     "backwards_window": Case(backwards_window, [random((3, 6, 9))]),
-    "transpose": Case(lambda b, x: b.transpose(x, (0, 2, 1)), [random((2, 37, 45))]),
+    "transpose": Case(lambda b, x: b.transpose(x, (0, 2, 1)), [random((3, 37, 45))]),
+    "long_mean": one(Reduce(0, "mean"), (2053, 3)),
+    "long_softmax": Case(
+        lambda b, x: b.add(Softmax(1), x), [np.where(np.arange(2101) < 700, -np.inf, random((2, 2101)))]
+    ),
+    "long_instance_norm": Case(lambda b, x: b.add(Normalize(0, 1e-5), x), [random((2101, 2)) + ramp(2101)]),
     "gather": Case(lambda b, x, i: b.gather(x, i, 1), [random((2, 5, 6)), np.array([[4, -5], [0, -1]])]),
     "pad": Case(lambda b, x: b.pad(x, (0, 1, 0, 2), (0, 0, 0, 3), -1.5), [random((2, 3, 4, 5))]),
     "pad_every_axis": Case(lambda b, x: b.pad(x, (1,) * 5, (0,) * 5, -7), [random((1, 2, 1, 2, 3), np.int64)]),

@@ -114,8 +114,9 @@ def finisher(operands: tuple[np.dtype, ...], core: np.dtype | None, result: np.d
     suffixes = [f".s{lane}" for lane in range(lanes)] if lanes > 1 else [""]
     calls = ", ".join(f"expression(n{''.join(f', {x}{suffix}' for x in vectors)})" for suffix in suffixes)
     declared, passed = ("", "") if core is None else (f"{c_type(core, lanes)} value, ", "value, ")
+    converted = "" if core is None else f"convert_{c_type(core, lanes)}(value), "
     return (
         f"INLINE void finish_lanes(PARAMETERS, {declared}{coordinates(count, 'int ')}) {{\n{''.join(loads)}"
         f"    output_store(({c_type(result, lanes)})({calls}), {names});\n}}\n"
-        f"#define finish({passed}{names}) finish_lanes(ARGUMENTS, {passed}{names})\n"
+        f"#define finish({passed}{names}) finish_lanes(ARGUMENTS, {converted}{names})\n"
     )

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
-from dataclasses import replace
 from functools import cache
 from pathlib import Path
 
@@ -14,6 +13,7 @@ from dualnet.graph import Graph, Node, Op
 from dualnet.options import Options
 from dualnet.tensor import Memory, on_host
 from dualnet_opencl import devices, registry
+from dualnet_opencl.kernels import staging
 
 
 @cache
@@ -31,7 +31,7 @@ class OpenCL(Backend):
         super().__init__(options)
         found = devices.choose(options.device)
         self.device = devices.describe(found)
-        self.target = replace(found.target, storage=options.storage)
+        self.target = devices.target_of(found, options.storage)
         self._shipped = _shipped_tables().get(tuning.device_key(self.device), {})
 
         from dualnet_opencl.executable import Resources
@@ -55,6 +55,9 @@ class OpenCL(Backend):
 
     def fuses(self, node: Node) -> bool:
         return any(family.fuses for family in registry.families(node.op))
+
+    def prepare(self, graph: Graph) -> None:
+        staging.skip_narrowing(graph, self.target)
 
     def kernels(self, node: Node) -> Iterable[Kernel]:
         variants = registry.variants(node, self.target)

@@ -6,7 +6,7 @@ import json
 import os
 import subprocess
 import sys
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from numbers import Integral
 from pathlib import Path
@@ -104,6 +104,7 @@ def _trial(found: Found) -> tuple[tuple[str, ...], str | None]:
     if (known := disk_cache.load("opencl-devices", key)) is not None:
         return tuple(known.decode().split()), None
     untried, problems = ["buffer", *found.target.image_limits], dict[str, str | None]()
+    untried += [probe.WARPGROUPS] * (found.target.ptx == 90)
     while untried and not problems.get("buffer"):
         reports, death = _run_probe("try", *found.place, *untried)
         problems.update((report["storage"], report["problem"]) for report in reports)
@@ -117,8 +118,13 @@ def _trial(found: Found) -> tuple[tuple[str, ...], str | None]:
     return storages, None
 
 
+def target_of(found: Found, storage: str) -> Target:
+    return replace(found.target, storage=storage, warpgroups=probe.WARPGROUPS in _trial(found)[0])
+
+
 def describe(found: Found) -> Device:
-    storages, problem = _trial(found)
+    working, problem = _trial(found)
+    storages = tuple(name for name in working if name != probe.WARPGROUPS)
     problem = problem or (_FORKED if _forked() else None)
     names = (found.name, found.target.type, found.driver)
     return Device("opencl", *names, found.index, storages, problem=problem, broken=bool(problem))

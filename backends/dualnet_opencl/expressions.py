@@ -6,7 +6,7 @@ from functools import lru_cache
 
 import numpy as np
 
-from dualnet.expr import BOOL, Expr, Instruction, compute_dtype
+from dualnet.expr import BOOL, F32, Expr, Instruction, compute_dtype
 
 _INTEGERS = {1: "char", 2: "short", 4: "int", 8: "long"}
 _FLOATS = {2: "half", 4: "float", 8: "double"}
@@ -54,6 +54,13 @@ _ON_SIGNED = _ON_UNSIGNED | {  # the lowest number over -1 traps on a CPU
     "div": "{1} == 0 ? 0 : {1} == -1 ? ({type})-({wide}){0} : {0} / {1}",
     "mod": "{1} == 0 || {1} == -1 ? 0 : {0} % {1}",
 }
+_QUICK = {
+    "div": "{0} * quick_reciprocal({1})",
+    "erf": "quick_erf({0})",
+    "logistic": "quick_reciprocal(1 + quick_exp2({0} * -M_LOG2E_F))",
+}
+"""For NVIDIA, with errors far below a half's rounding. Exact ones would cost as much as a tensor-core product."""
+_SMOOTH = {"add", "sub", "mul", "min", "max", "neg", "abs", "exp", "tanh", *_QUICK}
 _TEMPLATES = {"f": _ON_FLOATS, "u": _ON_UNSIGNED, "i": _ON_SIGNED, "b": _ANY_TYPE | {"not": "!{0}"}}
 
 
@@ -69,6 +76,15 @@ def c_type(dtype: np.dtype, lanes: int = 1) -> str:
     return stored_type(compute_dtype(dtype)) + (str(lanes) if lanes > 1 else "")
 
 
+def extreme(dtype: np.dtype, highest: bool) -> str:
+    """The C constant that no value of the type exceeds, or falls below."""
+    if dtype.kind == "f":
+        return "INFINITY" if highest else "(-INFINITY)"
+    if dtype.kind == "i" or (highest and dtype.kind == "u"):
+        return f"{c_type(dtype).upper().replace('SHORT', 'SHRT')}_{'MAX' if highest else 'MIN'}"
+    return str(int(highest))
+
+
 def literal_words(expr: Expr) -> list[int]:
     """The bits of the literals, for the fields `literal0`, `literal1` and so on. A 64-bit one takes two."""
     content = b"".join(np.array(step.value, step.dtype).tobytes().ljust(4, b"\0") for step in expr.literals)
@@ -76,8 +92,12 @@ def literal_words(expr: Expr) -> list[int]:
 
 
 @lru_cache(maxsize=4096)
-def render(structure: Expr, operand_types: tuple[np.dtype, ...]) -> str:
-    """The function `expression(n, x0, x1, ...)`, for an `Expr.structure`."""
+def render(structure: Expr, operand_types: tuple[np.dtype, ...], may_be_quick: bool) -> str:
+    """The function `expression(n, x0, x1, ...)`, for an `Expr.structure`.
+
+    `may_be_quick` says that the result is stored as a half on NVIDIA. Nothing is quick before a jump, such as a floor.
+    """
+    quick = may_be_quick and _SMOOTH.issuperset(structure.ops) and structure.dtype == F32
     lines, word = [], 0
     for position, step in enumerate(structure.instructions):
         kind = c_type(step.dtype)
@@ -88,6 +108,8 @@ def render(structure: Expr, operand_types: tuple[np.dtype, ...]) -> str:
             bits = f"upsample(n.literal{word + 1}, n.literal{word})" if wide else f"n.literal{word}"
             text = f"as_{kind}({bits})" if step.dtype.kind == "f" else bits
             word += 1 + wide
+        elif quick and step.op in _QUICK:
+            text = _QUICK[step.op].format(*(f"t{index}" for index in step.args))
         else:
             text = _operation(step, structure.instructions[step.args[-1]].dtype)
         lines.append(f"    {kind} t{position} = ({kind})({text});\n")

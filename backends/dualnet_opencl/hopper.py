@@ -1,7 +1,7 @@
 """Hopper's own instructions, which NVIDIA's OpenCL compiler refuses in source but its driver accepts in a binary.
 
 A binary is PTX text. Kernels write those instructions behind a comment sign, and we take it away between the two.
-This file imports nothing, because the probe uses it too.
+The probe tries that on each device first. Where it fails, the older tensor-core instructions serve.
 """
 
 MARK = "//hopper "

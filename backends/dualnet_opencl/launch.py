@@ -11,6 +11,7 @@ from dataclasses import replace
 import numpy as np
 
 from dualnet.errors import DualnetError, UnsupportedError
+from dualnet.expr import F16
 from dualnet.strides import View, coalesce
 from dualnet_opencl import sources
 from dualnet_opencl.accessors import Access, accessor, coordinates, finisher
@@ -119,7 +120,8 @@ class Launch:
         types = tuple(view.dtype for view in result.operands)
         first = (step.dtype for step in expr.instructions if step.op == "operand" and step.value == 0)
         core = None if valueless else next(first, result.output.dtype)
-        self._functions.append(render(expr.structure, types if core is None else (core, *types)))
+        quick = self.target.tensor_cores and result.output.dtype == F16
+        self._functions.append(render(expr.structure, types if core is None else (core, *types), quick))
         self._functions.append(finisher(types, core, result.output.dtype, len(groups), lanes))
 
     def may_fail(self, error: DualnetError) -> None:

@@ -1,7 +1,8 @@
 """Looks at the OpenCL drivers from a process of its own, since a broken driver takes its process with it.
 
 `probe.py list` prints a JSON line for each device. `probe.py try PLATFORM DEVICE STORAGE...` runs a kernel with a known
-answer on each storage, and prints a line for each. This file imports nothing of dualnet, so that it starts quickly.
+answer on each storage, and prints a line for each. Among the storages may be `WARPGROUPS`, for Hopper's instructions.
+Listing imports nothing of dualnet, so that it is quick.
 """
 
 from __future__ import annotations
@@ -14,6 +15,8 @@ from typing import Any
 
 MARK = "dualnet-probe "
 """Starts each line of ours. Drivers print too."""
+
+WARPGROUPS = "warpgroups"
 
 _IMAGES = {  # the kernel's type, the host's type, the extent, and the coordinates of element i
     "image_buffer": ("image1d_buffer_t", "IMAGE1D_BUFFER", (8,), "i"),
@@ -34,6 +37,15 @@ kernel void fetch(read_only {0} image, global float4 *out) {{
     int i = get_global_id(0);
     out[i] = read_imagef(image, {1});
 }}
+"""
+_ON_HOPPER = r"""
+kernel void fill(global float *out) {
+    if (get_global_id(0) > 0) return;
+    uint first = 1;
+    asm volatile("MARK.shared .align 4 .b8 room[200000]; st.volatile.shared.u32 [room+199996], 0;\n"
+                 "MARKld.volatile.shared.u32 %0, [room+199996];\n" : "+r"(first));
+    for (int i = 0; i < 32; i++) out[i] = first + i;
+}
 """
 
 
@@ -116,14 +128,19 @@ def _known_answer(device: Any, storage: str) -> str | None:
     context = cl.Context([device])
     queue, answer = cl.CommandQueue(context), np.zeros(32, np.float32)
     out = cl.Buffer(context, cl.mem_flags.READ_WRITE, answer.nbytes)
-    if storage == "buffer":
-        source, rounds = _ON_BUFFER, [{"fill": [out]}]
-    else:
+    source: Any = _ON_BUFFER
+    rounds = [{"fill": [out]}]
+    if storage == WARPGROUPS:
+        from dualnet_opencl import hopper
+
+        source = cl.Program(context, _ON_HOPPER.replace("MARK", hopper.MARK)).build().binaries[0]
+        source = [hopper.activate(source)]
+    elif storage != "buffer":
         kind, _, extent, coordinates = _IMAGES[storage]
         images = [create_image(context, storage, extent, item_bytes) for item_bytes in (4, 2)]
         source = _ON_IMAGE.format(kind, coordinates)
         rounds = [{"fill": [image], "fetch": [image, out]} for image, _ in images]
-    program = cl.Program(context, source).build()
+    program = (cl.Program(context, [device], source) if storage == WARPGROUPS else cl.Program(context, source)).build()
     for calls in rounds:
         cl.enqueue_copy(queue, out, np.zeros_like(answer))
         for name, arguments in calls.items():

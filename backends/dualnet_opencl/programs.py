@@ -6,7 +6,7 @@ import os
 import threading
 from collections import OrderedDict
 from collections.abc import Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
 from typing import Any
 
 import pyopencl as cl
@@ -43,14 +43,21 @@ class Programs:
         keys = [(launch.source(), (*self._options, *launch.build_options)) for launch in launches]
         with self._lock:
             builds = [self._find_or_start(key, launch.name) for key, launch in zip(keys, launches, strict=True)]
-        if pending := [build for build in dict.fromkeys(builds) if not build.done()]:
-            for build in tqdm(pending, "compiling OpenCL kernels", leave=False, disable=None, delay=2):
-                build.result()
-        return [build.result() for build in builds]
+        try:
+            if pending := [build for build in dict.fromkeys(builds) if not build.done()]:
+                for build in tqdm(pending, "compiling OpenCL kernels", leave=False, disable=None, delay=2):
+                    build.result()
+            return [build.result() for build in builds]
+        except CancelledError:  # by another thread, which was interrupted
+            return self.get(launches)
+        except KeyboardInterrupt:
+            for build in builds:
+                build.cancel()  # or Python would wait for them all before it exits
+            raise
 
     def _find_or_start(self, key: _Key, name: str) -> Future[Any]:
         build = self._builds.pop(key, None)
-        if build is None or (build.done() and build.exception()):
+        if build is None or build.cancelled() or (build.done() and build.exception()):
             build = self._builders.submit(self._build, key, name)
         self._builds[key] = build
         if len(self._builds) > _MAX_IN_MEMORY:

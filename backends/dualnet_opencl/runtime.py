@@ -50,6 +50,8 @@ class Allocation:
     def __init__(self, runtime: Runtime, nbytes: int) -> None:
         self._runtime, self.nbytes = runtime, 0
         # Drivers grant any amount and fail at its first use, some by ending the process.
+        if runtime.allocated + nbytes > runtime.target.memory_bytes:
+            runtime.drop_spares()
         room = min(runtime.target.max_buffer_bytes, runtime.target.memory_bytes - runtime.allocated)
         if nbytes > room:
             raise BackendError(f"{runtime.name} is out of memory: {nbytes:,} bytes are needed, and {room:,} can be had")
@@ -131,7 +133,7 @@ class Runtime:
         content = np.ascontiguousarray(array).reshape(-1).view(np.uint8)
         if not content.size:
             return
-        with self._transferring:
+        with self._transfer():
             if not self._staging:
                 cl.enqueue_copy(self._queue, buffer, content)
                 return
@@ -142,13 +144,12 @@ class Runtime:
                 staging[:] = part
                 copies.append(cl.enqueue_copy(self._queue, buffer, staging, dst_offset=start, is_blocking=False))
                 self._queue.flush()
-            self._queue.finish()
 
     def read(self, buffer: cl.Buffer, array: np.ndarray) -> None:
         content = array.reshape(-1).view(np.uint8)
         if not content.size:
             return
-        with self._transferring:
+        with self._transfer():
             if not self._staging:
                 cl.enqueue_copy(self._queue, content, buffer)
                 return
@@ -160,6 +161,15 @@ class Runtime:
                 copy.wait()
                 arrived = (part, staging)
             np.copyto(*arrived)
+
+    @contextlib.contextmanager
+    def _transfer(self) -> Iterator[None]:
+        """Even an interrupted transfer ends with the staging areas at rest."""
+        with self._transferring:
+            try:
+                yield
+            finally:
+                self._queue.finish()
 
     def _pieces(self, content: np.ndarray) -> Iterator[tuple[int, np.ndarray, np.ndarray]]:
         for number, start in enumerate(range(0, content.size, _STAGING_BYTES)):

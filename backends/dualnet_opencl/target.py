@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-_USUAL_GROUP = 256
+_USUAL_GROUP = 128
 
 
 @dataclass(frozen=True)
@@ -32,6 +32,11 @@ class Target:
     def group(self) -> int:
         """A work-group size for kernels that have no wish of their own: a power of two."""
         return min(_USUAL_GROUP, 1 << self.max_group.bit_length() - 1)
+
+    @property
+    def busy_items(self) -> int:
+        """About how many work-items it takes to keep the device busy."""
+        return 1024 * self.compute_units
 
     @property
     def tensor_cores(self) -> bool:

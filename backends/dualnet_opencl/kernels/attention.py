@@ -23,8 +23,10 @@ _MAX_REGISTERS = 192
 """The portable kernel keeps a query and its result in registers."""
 _MAX_MMA_SIZE = 128
 _KEYS_AT_ONCE = 8
-_GROUPS = ((32, 4), (64, 2), (16, 8), (16, 2))
+_GROUPS = ((32, 4), (32, 2), (32, 1), (16, 2))
 """A work-group's queries, and the work-items that share each."""
+_MMA_GROUPS = ((4, 64), (7, 64), (7, 32), (4, 32))
+"""Warps, and the keys in local memory at a time. Only the last leaves room for wide heads."""
 _READS = [Arrangement(groups) for groups in (_BY_ROWS, _KEYS, _BY_ROWS)]
 
 
@@ -33,8 +35,9 @@ def offer(node: Node, target: Target) -> Iterator[Variant]:
     inputs = unfuse(node)[1]
     depth, width = inputs[0].shape[3], inputs[2].shape[3]
     if target.tensor_cores and all(x.dtype == F16 for x in inputs[:3]) and max(depth, width) <= _MAX_MMA_SIZE:
-        for warps in (4, 2, 7) if max(depth, width) <= 64 else (4, 2):
-            yield Variant(name=f"attention_mma_{16 * warps}", reads=_READS, emit=partial(_on_tensor_cores, warps))
+        for warps, block in _MMA_GROUPS if max(depth, width) <= 64 else _MMA_GROUPS[-1:]:
+            emit = partial(_on_tensor_cores, warps, block)
+            yield Variant(name=f"attention_mma_{16 * warps}x{block}", reads=_READS, emit=emit)
     if depth + width > _MAX_REGISTERS or any(x.dtype == F64 for x in inputs):
         raise Refusal("its heads are too wide for registers, or hold float64")
     for queries, shares in _GROUPS[::-1] if target.type == "cpu" else _GROUPS:
@@ -49,11 +52,11 @@ def _portable(queries: int, shares: int, task: Task, target: Target) -> Iterator
     yield launch
 
 
-def _on_tensor_cores(warps: int, task: Task, target: Target) -> Iterator[Launch]:
+def _on_tensor_cores(warps: int, block: int, task: Task, target: Target) -> Iterator[Launch]:
     launch = _launch("attention_mma", task, target, 16 * warps, 32 * warps, 8)
     queries, keys, values = task.inputs[:3]
     aligned = all(moves_as_vectors(*pair, 8) for pair in ((queries, _BY_ROWS), (keys, _KEYS), (values, _BY_ROWS)))
-    launch.define(ALIGNED=aligned, BLOCK=64 if max(queries.shape[3], values.shape[3]) <= 80 else 32)
+    launch.define(ALIGNED=aligned, BLOCK=block)
     yield launch
 
 

@@ -98,6 +98,21 @@ INLINE float least_float(float a, float b) {
     asm("min.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
     return a;
 }
+
+INLINE float quick_exp2(float x) {
+    asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+    return x;
+}
+INLINE float quick_reciprocal(float x) {
+    asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
+    return x;
+}
+// log2(erfc(x)) / x is fitted on [0, 4] and falls on from there. The absolute error is below 1e-6.
+INLINE float quick_erf(float x) {
+    float t = fabs(x);
+    float power = (((-0.0029441696f * t + 0.029590082f) * t - 0.14866567f) * t - 0.91850935f) * t - 1.627889f;
+    return copysign(1 - quick_exp2(power * t), x);
+}
 #else
 INLINE float greatest_float(float a, float b) { return GREATEST(a, b); }
 INLINE float least_float(float a, float b) { return LEAST(a, b); }

@@ -15,15 +15,17 @@ from dualnet_opencl.target import Target
 from dualnet_opencl.tensors import Result
 
 _FEW_ROWS = 4
+_ROOMY_GROUP = 256
 _VECTORS = 2
 """Vectors of four columns to a work-group of `fully_connected`."""
 
 
-@family(MatMul, fuses=True, priority=2)
+@family(MatMul, fuses=True, priority=1)
 def offer_fully_connected(node: Node, target: Target) -> Iterator[Variant]:
     left, weights = unfuse(node)[1]
-    # A sequence stays with the tiles however short it is, so that a new length compiles nothing.
-    if multiplies_floats(node) and weights.constant and left.rank == weights.rank == 2 and left.shape[0] <= _FEW_ROWS:
+    # On a CPU a sequence stays with the one tile however short it is, so that a new length compiles nothing.
+    few_rows = extent_of(node).rows <= _FEW_ROWS and (left.rank == 2 or target.type != "cpu")
+    if multiplies_floats(node) and weights.constant and weights.rank == 2 and few_rows:
         yield Variant(name="fully_connected", emit=_fully_connected, **demands(node, target))
 
 
@@ -37,7 +39,8 @@ def _fully_connected(task: Task, target: Target) -> Iterator[Launch]:
     launch.result(product.result, product.result_groups, 4)
     launch.sizes(columns=product.extent.columns, depth=product.extent.depth)
     launch.divisors(rows=product.extent.rows)
-    yield launch.over_groups(blocks * product.extent.rows, max(target.group, 4 * _VECTORS))
+    roomy = target.type == "gpu" and target.max_group >= _ROOMY_GROUP  # more work-items have more loads in flight
+    yield launch.over_groups(blocks * product.extent.rows, _ROOMY_GROUP if roomy else max(target.group, 4 * _VECTORS))
 
 
 @family(MatMul, fuses=True, priority=-1)

@@ -20,7 +20,6 @@ from dualnet_opencl.tensors import CHANNELS_LAST, PIXELS, Result, placement
 _FEATURES_LAST = Arrangement(((2,), (3,), (1,), (0,)))
 _WEIGHT_GROUPS = ((2,), (3,), (1,), (0,))
 _MAX_UNROLLED_SPAN = 9
-_BUSY_ITEMS_PER_UNIT = 1024
 
 
 def _is_depthwise(node: Node) -> bool:
@@ -35,8 +34,9 @@ def offer_depthwise(node: Node, target: Target) -> Iterator[Variant]:
     if not _is_depthwise(node) or max(op.window.span) > _MAX_UNROLLED_SPAN or op.window.stride[1] > 2:
         return
     wishes = placement(node, target, [CHANNELS_LAST, _FEATURES_LAST], CHANNELS_LAST)
-    plenty = node.output.size // (8 * _BUSY_ITEMS_PER_UNIT * target.compute_units)
-    for run in (2, 4, 1) if target.type == "cpu" else (4, 2, 1) if plenty >= 4 else (2, 1, 4) if plenty else (1, 2, 4):
+    # Longer runs share more loads, but leave fewer work-items.
+    plenty = node.output.size >= 16 * target.busy_items and op.window.stride[1] == 1 and target.type != "cpu"
+    for run in (4, 2, 1) if plenty else (2, 4, 1):
         yield Variant(name=f"depthwise_{run}", emit=partial(_depthwise, run), **wishes)
 
 

@@ -17,6 +17,8 @@ from dualnet_opencl.target import Target
 from dualnet_opencl.tensors import Result, as_bits, walking_order
 
 _LANES = 4
+_SQUARE = 32
+_MIN_TRANSPOSED = 1 << 12
 
 
 @family(Map)
@@ -47,7 +49,29 @@ def _emit(task: Task, target: Target) -> Iterator[Launch]:
 
 def copy_launch(source: View, destination: View, target: Target) -> Launch:
     source, destination = as_bits([source, destination])
-    return _map_launch(copy_op(destination.dtype).expr, [source], destination, target)
+    transposition = _transposition(source, destination, target)
+    return transposition or _map_launch(copy_op(destination.dtype).expr, [source], destination, target)
+
+
+def _transposition(source: View, destination: View, target: Target) -> Launch | None:
+    """None unless the copy is large, and each side has a long run of adjacent elements across the other's."""
+    in_buffers = source.storage == destination.storage == "buffer"
+    if not in_buffers or math.prod(source.shape) < _MIN_TRANSPOSED or target.group < _SQUARE:
+        return None
+    outer, columns = _rows_and_columns(destination, [source])
+    others = [axis for axis in walking_order(source) if axis in outer]
+    rows = next(others[i:] for i in range(len(others) + 1) if source.stride_of(others[i:]) is not None)
+    groups = [others[: len(others) - len(rows)], rows, columns]
+    batch, height, width = (math.prod(source.shape[axis] for axis in axes) for axes in groups)
+    if source.stride_of(rows) != 1 or source.stride_of(columns) == 0 or min(height, width) < _SQUARE // 2:
+        return None
+    launch = Launch("transpose", target)
+    launch.computes_in(destination.dtype)
+    launch.read("input", source, groups)
+    launch.write("output", destination, groups)
+    launch.sizes(rows=height, columns=width)
+    launch.divisors(squares_down=ceil_div(height, _SQUARE), squares_across=ceil_div(width, _SQUARE))
+    return launch.over_groups(batch * ceil_div(height, _SQUARE) * ceil_div(width, _SQUARE), target.group)
 
 
 def _map_launch(expr: Expr, operands: Sequence[View], output: View, target: Target) -> Launch:

@@ -5,16 +5,21 @@
 
 #define WIDTH (4 * VECTORS)
 #define SHARES (GROUP / WIDTH)
+#define AT_ONCE (GPU ? 8 : 1)
 
 KERNEL(fully_connected) {
     local float4 shares[SHARES][VECTORS];
     int item = get_local_id(0), block = get_group_id(0), row = peel(&block, n.rows);
     int column = min(block * WIDTH + item % WIDTH, n.columns - 1);
     float sum = 0;
-#pragma unroll 4
-    for (uint k = item / WIDTH * 4; k < n.depth; k += 4 * SHARES) {
-        float4 products = left_load(0, row, k) * right_load(0, shuffled(column), k / CHUNK, k % CHUNK);
-        sum += (products.x + products.y) + (products.z + products.w);
+    for (uint first = item / WIDTH * 4; first < n.depth; first += 4 * SHARES * AT_ONCE) {
+        float4 products[AT_ONCE];
+        UNROLL for (int i = 0; i < AT_ONCE; i++) {  // without a branch, so that all these loads are in flight at once
+            uint k = min(first + 4 * SHARES * i, (n.depth - 1) & ~3u);
+            products[i] = left_load(0, row, k) * right_load(0, shuffled(column), k / CHUNK, k % CHUNK);
+        }
+        UNROLL for (int i = 0; i < AT_ONCE; i++)
+            sum += first + 4 * SHARES * i < n.depth ? (products[i].x + products[i].y) + (products[i].z + products[i].w) : 0;
     }
     ((local float *)shares)[item] = sum;
     for (int left_over = SHARES / 2; left_over > 0; left_over /= 2) {

@@ -4,15 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-import numpy as np
-
 from dualnet.expr import F16
 from dualnet.graph import Node
 from dualnet.ops.elementwise import unfuse
 from dualnet.ops.pooling import Pool, Resample
 from dualnet.schedule import Task
 from dualnet.strides import View
-from dualnet_opencl.expressions import c_type
+from dualnet_opencl.expressions import extreme
 from dualnet_opencl.kernels.windows import describe_window, is_planar, over_pixels
 from dualnet_opencl.launch import Launch
 from dualnet_opencl.registry import Variant, family
@@ -20,15 +18,6 @@ from dualnet_opencl.target import Target
 from dualnet_opencl.tensors import CHANNELS_LAST, PIXELS, Result, placement
 
 _MAX_UNROLLED_WINDOW = 3
-
-
-def extreme(dtype: np.dtype, highest: bool) -> str:
-    """The C constant that no value of the type exceeds, or falls below."""
-    if dtype.kind == "f":
-        return "INFINITY" if highest else "(-INFINITY)"
-    if dtype.kind == "i" or (highest and dtype.kind == "u"):
-        return f"{c_type(dtype).upper().replace('SHORT', 'SHRT')}_{'MAX' if highest else 'MIN'}"
-    return str(int(highest))
 
 
 def feature_lanes(view: View, target: Target) -> int:

@@ -24,6 +24,7 @@
 #define RIGHT_K(i) LEFT_K
 #define RIGHT_COLUMN(i) LEFT_ROW(i)
 #endif
+#define LAST_FOUR_COLUMNS ((n.columns - 1) & ~3)
 #define LOADS_LEFT(i) (TILE_M * TILE_K / 4 % GROUP == 0 || item + (i) * GROUP < TILE_M * TILE_K / 4)
 #define LOADS_RIGHT(i) (TILE_N * TILE_K / 4 % GROUP == 0 || item + (i) * GROUP < TILE_N * TILE_K / 4)
 
@@ -31,7 +32,7 @@ typedef struct {
     float4 lefts[LEFT_LOADS], rights[RIGHT_LOADS];
 } Share;
 
-// Rows and columns past the end repeat the last one, and are never stored. Past the end of k all is zero.
+// Rows and columns past the end repeat the last ones. Past the end of k all is zero.
 INLINE void fetch(PARAMETERS, Share *share, Tile tile, const Row *rows, int k) {
     int item = get_local_id(0);
     Tap tap = tap_at(n, k + LEFT_K);
@@ -41,7 +42,8 @@ INLINE void fetch(PARAMETERS, Share *share, Tile tile, const Row *rows, int k) {
     }
     GPU_UNROLL for (int i = 0; i < RIGHT_LOADS; i++) {
         uint at = k + RIGHT_K(i);
-        int column = min(tile.column + RIGHT_COLUMN(i), (n.columns - 1) & (RIGHT_BY_ROWS ? ~3 : ~0));
+        int column = min((tile.column + RIGHT_COLUMN(i)) & ~3, LAST_FOUR_COLUMNS) + RIGHT_COLUMN(i) % 4;
+        column = min(column, n.columns - 1);
 #if RIGHT_BY_ROWS
         share->rights[i] = at < tile.end_k ? right_load(tile.batch, at, column) : 0;
 #elif CHUNK
@@ -108,7 +110,9 @@ KERNEL(product_tiled) {
         int row = tile.row + 4 * (i / 4 * ITEMS_M + down) + i % 4;
         GPU_UNROLL for (int j = 0; j < ITEM_N / 4; j++) {
             int column = tile.column + 4 * (j * ITEMS_N + across);
-            if (row < n.rows && column < n.columns) finish(sums[i][j], tile.plane, row, column);
+            // NVIDIA lets a repeat be stored over its original, and without the branch starts all loads at once.
+            if (PTX || (row < n.rows && column < n.columns))
+                finish(sums[i][j], tile.plane, min(row, n.rows - 1), min(column, LAST_FOUR_COLUMNS));
         }
     }
 }

@@ -61,6 +61,15 @@ def multiplies_floats(node: Node) -> bool:
     return all(x.dtype in (F16, F32) for x in (*unfuse(node)[1], node.output))
 
 
+def suits_tiles(node: Node) -> bool:
+    op, (_, weights), _, _ = unfuse(node)
+    if not isinstance(op, Conv):
+        return multiplies_floats(node)
+    # Narrow groups would leave most of a tile idle, and only packing can fill the channels up to whole vectors.
+    wide = op.groups == 1 or weights.shape[0] // op.groups >= 4
+    return multiplies_floats(node) and wide and (weights.constant is not None or weights.shape[1] % 4 == 0)
+
+
 def extent_of(node: Node) -> Extent:
     op, (_, right), _, _ = unfuse(node)
     shape = node.output.shape

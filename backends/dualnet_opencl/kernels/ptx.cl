@@ -6,6 +6,10 @@
 INLINE void copy_async(uint to, global const half *from, int bytes) {
     asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(bytes) : "memory");
 }
+// The same through the multiprocessor's own cache, for bytes that neighbours copy too.
+INLINE void copy_async_cached(uint to, global const half *from, int bytes) {
+    asm volatile("cp.async.ca.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(bytes) : "memory");
+}
 INLINE void end_copy_batch(void) { asm volatile("cp.async.commit_group;" ::: "memory"); }
 #define await_all_copies_but(batches) asm volatile("cp.async.wait_group %0;" ::"n"(batches) : "memory")
 
@@ -38,9 +42,4 @@ INLINE float4 multiply_matrices(uint4 a, uint2 b, float4 sums) {
 INLINE float from_lane_across(float value, int bits) {
     asm volatile("shfl.sync.bfly.b32 %0, %0, %1, 31, -1;" : "+f"(value) : "r"(bits));
     return value;
-}
-
-INLINE float quick_exp2(float x) {
-    asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
-    return x;
 }

@@ -1,9 +1,10 @@
-"""Ops along one axis. A team of work-items shares each line of the tensor."""
+"""Ops along one axis. A team of work-items shares each line of the tensor: see `team.cl`."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
 
 import numpy as np
 
@@ -14,16 +15,33 @@ from dualnet.ops.elementwise import unfuse
 from dualnet.ops.reduction import ArgReduce, AxisOp, Normalize, Reduce, Softmax
 from dualnet.schedule import Task
 from dualnet.strides import View
-from dualnet_opencl.expressions import c_type
-from dualnet_opencl.kernels.pooling import extreme
-from dualnet_opencl.launch import Launch, ceil_div
+from dualnet_opencl.expressions import c_type, extreme
+from dualnet_opencl.launch import Launch, ceil_div, round_up
 from dualnet_opencl.registry import Variant, family
 from dualnet_opencl.target import Target
-from dualnet_opencl.tensors import Result, walking_order
+from dualnet_opencl.tensors import Result, temporary, walking_order
 
 _COMBINATIONS = {"sum": "a + b", "mean": "a + b", "prod": "a * b", "max": "GREATEST(a, b)", "min": "LEAST(a, b)"}
-_BUSY_ITEMS_PER_UNIT = 1024
 _MAX_SHARE = 256
+"""The most steps that a work-item takes along a line, if its team can grow."""
+_MIN_PART = 256
+_MAX_PARTS = 256
+_MAX_WARP_LINE = 2048
+
+
+def _whole_or_split(
+    name: str, emit: Callable[[int, Task, Target], Iterator[Launch]], node: Node, target: Target
+) -> Iterator[Variant]:
+    """Lines that are few and long are cut into parts, at the price of a second launch."""
+    op, (x,), _, _ = unfuse(node)
+    assert isinstance(op, AxisOp)
+    length = x.shape[op.axis]
+    parts = min(length // _MIN_PART, _MAX_PARTS, target.busy_items * length // (8 * x.size))
+    variants = [Variant(name=name, emit=partial(emit, 1))]
+    if parts > 1:
+        split = Variant(name=f"{name}_split", emit=partial(emit, parts))
+        variants.insert(0 if length >= 8 * _MIN_PART else 1, split)
+    yield from variants
 
 
 @family(Reduce, fuses=True)
@@ -32,20 +50,35 @@ def offer_reduce(node: Node, target: Target) -> Iterator[Variant]:
     assert isinstance(op, Reduce)
     if op.mode == "mean" and x.dtype.kind != "f" and not target.doubles:
         raise Refusal("the mean of integers needs float64, which the device lacks")
-    yield Variant(name="reduce", emit=_reduce)
+    return _whole_or_split("reduce", _reduce, node, target)
 
 
-def _reduce(task: Task, target: Target) -> Iterator[Launch]:
+def _reduce(parts: int, task: Task, target: Target) -> Iterator[Launch]:
     op, x = unfuse(task.node)[0], task.inputs[0]
     assert isinstance(op, Reduce)
-    total = compute_dtype(x.dtype)
-    if x.dtype.kind != "f" and op.mode not in ("max", "min"):
+    total, picks = compute_dtype(x.dtype), op.mode in ("max", "min")
+    if x.dtype.kind != "f" and not picks:
         total = F64 if op.mode == "mean" else np.dtype(np.uint64)  # where it wraps
-    launch = _along_lines("reduce", task, target, 1)
-    launch.computes_in(total)
-    start = extreme(x.dtype, op.mode == "min") if op.mode in ("max", "min") else str(int(op.mode == "prod"))
-    launch.define(COMBINATION=_COMBINATIONS[op.mode], START=start, MEAN=op.mode == "mean", stored=c_type(x.dtype))
-    yield launch
+    start = extreme(x.dtype, op.mode == "min") if picks else str(int(op.mode == "prod"))
+    groups, lines, length = _lines(x, op.axis)
+
+    def stage(source: View, axis: int, parts: int, is_last: bool) -> Launch:
+        launch = _along_lines("reduce", source, axis, parts, 1, target)
+        launch.computes_in(total)
+        launch.define(COMBINATION=_COMBINATIONS[op.mode], START=start, MEAN=is_last and op.mode == "mean")
+        launch.define(stored=c_type(x.dtype if is_last else total))
+        launch.sizes(terms=length)
+        return launch
+
+    source, axis = x, op.axis
+    if parts > 1:
+        source, axis = temporary((lines, _cut(length, parts)[0]), total), 1
+        first = stage(x, op.axis, parts, is_last=False)
+        first.result(Result(source), [(0,), (1,)])
+        yield first
+    last = stage(source, axis, 1, is_last=True)
+    last.result(Result.of(task), groups)
+    yield last
 
 
 @family(ArgReduce)
@@ -54,45 +87,84 @@ def offer_arg_reduce(node: Node, target: Target) -> Iterator[Variant]:
 
 
 def _arg_reduce(task: Task, target: Target) -> Iterator[Launch]:
-    assert isinstance(task.node.op, ArgReduce)
-    launch = _along_lines("arg_reduce", task, target, 1)
-    launch.computes_in(task.inputs[0].dtype)
-    launch.define(BEYOND=">" if task.node.op.mode == "max" else "<")
+    op, (x,) = task.node.op, task.inputs
+    assert isinstance(op, ArgReduce)
+    launch = _along_lines("arg_reduce", x, op.axis, 1, 1, target)
+    launch.result(Result.of(task), _lines(x, op.axis)[0])
+    launch.computes_in(x.dtype)
+    launch.define(BEYOND=">" if op.mode == "max" else "<")
     yield launch
 
 
 @family(Softmax, Normalize, fuses=True)
 def offer_normalize(node: Node, target: Target) -> Iterator[Variant]:
-    yield Variant(name=type(unfuse(node)[0]).__name__.lower(), emit=_normalize)
+    return _whole_or_split(type(unfuse(node)[0]).__name__.lower(), _normalize, node, target)
 
 
-def _normalize(task: Task, target: Target) -> Iterator[Launch]:
-    op = unfuse(task.node)[0]
-    launch = _along_lines("softmax" if isinstance(op, Softmax) else "normalize_lines", task, target, 4)
-    launch.computes_in(task.inputs[0].dtype, 4)
-    if isinstance(op, Normalize):
-        high = float(np.float32(op.epsilon))
-        launch.sizes(epsilon=high, epsilon_rest=op.epsilon - high, centred=op.centred)
-    yield launch
-
-
-def _along_lines(name: str, task: Task, target: Target, lanes: int) -> Launch:
-    """The coordinates are (line, position in it), and `team.cl` says who takes which."""
+def _normalize(parts: int, task: Task, target: Target) -> Iterator[Launch]:
     op, x = unfuse(task.node)[0], task.inputs[0]
-    assert isinstance(op, AxisOp)
-    groups = [[axis for axis in walking_order(x) if axis != op.axis], [op.axis]]
-    lines, length = math.prod(x.shape) // x.shape[op.axis], x.shape[op.axis]
-    team, adjacent = _team(x, op.axis, lines, ceil_div(length, lanes), target)
+    assert isinstance(op, Softmax | Normalize)
+    groups, lines, length = _lines(x, op.axis)
+    summaries = temporary((lines, _cut(length, parts)[0], 2), compute_dtype(x.dtype))
+    for phase in ("WHOLE",) if parts == 1 else ("SUMMARISE", "MERGE"):
+        launch = _along_lines("softmax" if isinstance(op, Softmax) else "normalize_lines", x, op.axis, parts, 4, target)
+        launch.define(PHASE=phase)
+        launch.computes_in(x.dtype, 4)
+        if phase != "WHOLE":
+            (launch.read if phase == "MERGE" else launch.write)("summaries", summaries, [(0,), (1,), (2,)])
+        if phase != "SUMMARISE":
+            launch.result(Result.of(task), groups, 4)
+        if isinstance(op, Normalize):
+            rounded = float(np.float32(op.epsilon))  # the rest counts in float64
+            launch.sizes(epsilon=rounded, epsilon_rest=op.epsilon - rounded, centred=op.centred)
+        yield launch
+
+
+@family(Normalize, fuses=True, priority=1)
+def offer_normalize_warp(node: Node, target: Target) -> Iterator[Variant]:
+    op, (x,), _, _ = unfuse(node)
+    assert isinstance(op, Normalize)
+    # The length shapes the code. That of a layer norm is the model's own, unlike that of an instance norm.
+    length, is_layer_norm = x.shape[op.axis], op.axis == x.rank - 1
+    if target.tensor_cores and x.dtype != F64 and is_layer_norm and length % 4 == 0 and 64 <= length <= _MAX_WARP_LINE:
+        yield Variant(name="normalize_warp", emit=_normalize_warp)
+
+
+def _normalize_warp(task: Task, target: Target) -> Iterator[Launch]:
+    op, x = unfuse(task.node)[0], task.inputs[0]
+    assert isinstance(op, Normalize)
+    groups, lines, length = _lines(x, op.axis)
+    launch = Launch("normalize_warp", target)
+    launch.define(VECTORS=ceil_div(length, 4 * 32))
+    launch.read("input", x, groups, 4)
+    launch.result(Result.of(task), groups, 4)
+    launch.sizes(lines=lines, length=length, epsilon=float(op.epsilon), centred=op.centred)
+    yield launch.over(32 * lines)
+
+
+def _lines(x: View, axis: int) -> tuple[list[list[int]], int, int]:
+    """The coordinates (line, position in it), and their sizes."""
+    others = [other for other in walking_order(x) if other != axis]
+    return [others, [axis]], math.prod(x.shape) // x.shape[axis], x.shape[axis]
+
+
+def _cut(length: int, parts: int) -> tuple[int, int]:
+    """The number and the length of a line's parts, which start on whole vectors and are never empty."""
+    part_length = round_up(ceil_div(length, parts), 4)
+    return ceil_div(length, part_length), part_length
+
+
+def _along_lines(name: str, x: View, axis: int, parts: int, lanes: int, target: Target) -> Launch:
+    groups, lines, length = _lines(x, axis)
+    parts, part_length = _cut(length, parts)
+    # The members of a team are neighbours if the elements of a line are. Otherwise neighbours take neighbouring lines.
+    adjacent, steps = walking_order(x)[-1] == axis, ceil_div(min(part_length, length), lanes)
+    wanted = max(target.busy_items // (lines * parts), steps // _MAX_SHARE, 32 if adjacent else 1)
+    most = target.group if adjacent else max(target.group // min(lines, 16), 1)
+    team = 1 << min(wanted, most, steps).bit_length() - 1
     launch = Launch(name, target, stable_alignment=False)
     launch.read("input", x, groups, lanes)
-    launch.result(Result.of(task), groups, lanes)
-    launch.sizes(lines=lines, length=length, team=team, spacing=1 if adjacent else target.group // team)
-    return launch.over_groups(ceil_div(lines, target.group // team), target.group)
-
-
-def _team(x: View, axis: int, lines: int, steps: int, target: Target) -> tuple[int, bool]:
-    """How many work-items share a line, and whether they are neighbours, as they should be if its elements are."""
-    adjacent = walking_order(x)[-1] == axis
-    wanted = max(target.compute_units * _BUSY_ITEMS_PER_UNIT // lines, steps // _MAX_SHARE, 32 if adjacent else 1)
-    most = target.group if adjacent else max(target.group // min(lines, 16), 1)
-    return 1 << min(wanted, most, steps).bit_length() - 1, adjacent
+    launch.sizes(lines=lines, length=length, part_length=part_length)
+    launch.sizes(team=team, spacing=1 if adjacent else target.group // team)
+    launch.divisors(parts=parts)
+    return launch.over_groups(parts * ceil_div(lines, target.group // team), target.group)

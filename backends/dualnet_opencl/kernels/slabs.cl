@@ -16,6 +16,13 @@
     (((chunk) / 8 * TILE_M + (row)) * ROW_BYTES + ((chunk) % 8 ^ (CHUNKS == 4 ? (row) >> 1 & 3 : (row) & 7)) * 16)
 #define RIGHT_SLOT(column, chunk) (LEFT_BYTES + ((chunk) * TILE_N + (column)) * 16)
 
+// In a folded image the rows of neighbouring windows overlap, and their last chunk may be ragged.
+#if FOLDED
+#define COPY_LEFT copy_async_cached
+#else
+#define COPY_LEFT copy_async
+#endif
+
 #define LAST_EIGHT_COLUMNS ((n.columns - 1) & ~7)
 
 // What a work-item needs for its copies. They all have one k of the left matrix, and one column of the right.
@@ -45,9 +52,9 @@ INLINE void request_slab(PARAMETERS, const Feeder *feeder, Tile tile, int k, uin
         Tap tap = tap_at(n, my_k);
         Row origin = {0, 0, 0};
         int offset = WINDOWED ? LEFT(left_at, 0, origin, tap) : my_k;
-        int bytes = my_k >= tile.end_k ? 0 : RAGGED ? min(16, 2 * (n.left_extent - tap.channel)) : 16;
+        int bytes = my_k >= tile.end_k ? 0 : FOLDED ? min(16, 2 * (n.left_extent - tap.channel)) : 16;
         UNROLL for (int i = 0; i < LEFT_COPIES; i++)
-            copy_async(slab + LEFT_SLOT((item + i * GROUP) / CHUNKS, item % CHUNKS), feeder->starts[i] + offset,
+            COPY_LEFT(slab + LEFT_SLOT((item + i * GROUP) / CHUNKS, item % CHUNKS), feeder->starts[i] + offset,
                        IN_IMAGE(feeder->rows[i], tap) ? bytes : 0);
         UNROLL for (int i = 0; i < RIGHT_COPIES; i++) {
             int chunk = item / TILE_N + i * (GROUP / TILE_N);

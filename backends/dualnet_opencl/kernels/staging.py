@@ -7,9 +7,10 @@ from dataclasses import replace
 
 import numpy as np
 
-from dualnet.graph import Node, Shape
+from dualnet.expr import F16
+from dualnet.graph import Graph, Node, Shape
 from dualnet.ops.convolution import Conv
-from dualnet.ops.elementwise import unfuse
+from dualnet.ops.elementwise import copy_op, unfuse
 from dualnet.ops.window import Window
 from dualnet.schedule import Task
 from dualnet.strides import View
@@ -30,6 +31,15 @@ def can_fold(node: Node, target: Target) -> bool:
     (_, width), (_, stride), (_, dilation) = op.window.size, op.window.stride, op.window.dilation
     aligned = stride * _PIXEL % chunk_of(weights, target) == 0
     return x.shape[1] <= _PIXEL and aligned and dilation == 1 and width > 1 and max(op.window.stride) <= 2 * width
+
+
+def skip_narrowing(graph: Graph, target: Target) -> None:
+    """Folding rounds its image to halves by itself, so the step that does so before it can go."""
+    for node in graph.nodes if target.tensor_cores else ():
+        narrowing = node.inputs[0].node
+        if narrowing and narrowing.op == copy_op(F16) and can_fold(node, target) and node.inputs[1].dtype == F16:
+            node.inputs = (*narrowing.inputs, *node.inputs[1:])
+    graph.trim()
 
 
 def fold(task: Task, target: Target) -> tuple[Launch, Product]:

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from dataclasses import dataclass
 from functools import cache, partial
-from typing import NamedTuple
 
 from dualnet.expr import F16
 from dualnet.graph import Node
@@ -14,113 +14,93 @@ from dualnet.ops.matmul import MatMul
 from dualnet.schedule import Task
 from dualnet_opencl import hopper
 from dualnet_opencl.kernels import staging
-from dualnet_opencl.kernels.products import Extent, demands, extent_of, launch_tiles, multiplies_floats, product_of
-from dualnet_opencl.kernels.tiled import PARTS, suits_tiles, variant_name
+from dualnet_opencl.kernels.products import demands, extent_of, launch_tiles, product_of, suits_tiles
+from dualnet_opencl.kernels.ranking import Tile, ranked
 from dualnet_opencl.kernels.windows import is_planar
-from dualnet_opencl.launch import Launch, ceil_div, moves_as_vectors
+from dualnet_opencl.launch import Launch, moves_as_vectors
 from dualnet_opencl.registry import Variant, family
 from dualnet_opencl.target import Target
 
 
-class Tile(NamedTuple):
-    m: int
-    n: int
-    k: int
-    warp_m: int
-    warp_n: int
-    slices: int
+@dataclass(frozen=True)
+class WarpTile(Tile):
+    """For `product_mma.cl`. Its stages must fit into the 48 KB of local memory that OpenCL is given."""
+
     stages: int
-    """As many as fit into the 48 KB of local memory that OpenCL is given."""
+    warp: tuple[int, int]
 
-    @property
-    def threads(self) -> int:
-        return 32 * (self.m // self.warp_m) * (self.n // self.warp_n) * self.slices
+    def name(self, prefix: str, parts: int) -> str:
+        return super().name(f"{prefix}_mma", parts)
+
+    def launch(self, target: Target) -> Launch:
+        launch, (warp_m, warp_n) = Launch("product_mma", target), self.warp
+        launch.define(WARP_M=warp_m, WARP_N=warp_n, SLICES=self.threads * warp_m * warp_n // (32 * self.m * self.n))
+        return launch
 
 
-class HopperTile(NamedTuple):
-    m: int
-    n: int
-    k: int
+@dataclass(frozen=True)
+class HopperTile(Tile):
+    """For `product_wgmma.cl`."""
+
     stages: int
-    overlap: int
+    overlap: bool = False
+    """Whether a slab starts before the last has ended, which pays where no second group fits on the multiprocessor."""
 
-    @property
-    def threads(self) -> int:
-        return 2 * self.m
+    def name(self, prefix: str, parts: int) -> str:
+        return super().name(f"{prefix}_wgmma{self.stages}", parts)
+
+    def launch(self, target: Target) -> Launch:
+        launch = Launch("product_wgmma", target, _multiply_slabs(self.n))
+        local_bytes = 2 * self.stages * self.k * (self.m + self.n)
+        launch.define(HOPPER=f'"{hopper.MARK}"', LOCAL_BYTES=local_bytes, OVERLAP=self.overlap)
+        if self.threads >= 256 and self.n <= 128:
+            launch.build_options.append("-cl-nv-maxrregcount=128")  # so that 512 threads fit on a multiprocessor
+        return launch
 
 
-HOPPER_TILES = (
-    HopperTile(128, 256, 64, 4, 1),
-    HopperTile(128, 128, 64, 3, 0),
-    HopperTile(128, 128, 32, 6, 1),
-    HopperTile(128, 128, 32, 3, 0),
-    HopperTile(256, 128, 64, 4, 1),
-    HopperTile(128, 64, 64, 3, 0),
-    HopperTile(64, 128, 64, 3, 0),
-    HopperTile(64, 64, 64, 3, 0),
-    HopperTile(64, 64, 128, 4, 0),
-    HopperTile(64, 32, 128, 4, 0),
+_WARP_TILES = (
+    WarpTile(128, 128, 32, 128, busy_ns=10.2, alone_ns=7.8, stages=3, warp=(64, 64)),
+    WarpTile(128, 64, 32, 128, busy_ns=5.9, alone_ns=7.4, stages=4, warp=(64, 32)),
+    WarpTile(64, 64, 64, 128, busy_ns=3.4, alone_ns=4.5, stages=3, warp=(32, 32)),
+    WarpTile(128, 32, 32, 128, busy_ns=4.4, alone_ns=9.8, stages=3, warp=(32, 32)),
+    WarpTile(32, 32, 64, 128, busy_ns=2.0, alone_ns=1.8, stages=6, warp=(16, 32)),
+    WarpTile(16, 32, 128, 128, busy_ns=1.5, alone_ns=1.1, stages=4, warp=(16, 32)),
 )
-TILES = (
-    Tile(128, 128, 32, 64, 64, 1, 3),
-    Tile(128, 128, 32, 64, 32, 1, 3),
-    Tile(128, 64, 32, 64, 32, 1, 4),
-    Tile(64, 128, 32, 32, 64, 1, 4),
-    Tile(64, 64, 64, 32, 32, 1, 3),
-    Tile(64, 64, 64, 32, 32, 2, 3),
-    Tile(64, 64, 32, 32, 32, 1, 3),
-    Tile(128, 32, 32, 32, 32, 1, 3),
-    Tile(64, 32, 64, 32, 32, 2, 4),
-    Tile(32, 32, 64, 16, 32, 2, 6),
-    Tile(32, 32, 128, 32, 32, 4, 3),
-    Tile(16, 32, 128, 16, 32, 4, 4),
+_HOPPER_TILES = (
+    HopperTile(128, 256, 64, 256, busy_ns=11.8, alone_ns=0.4, stages=4, overlap=True),
+    HopperTile(256, 128, 64, 512, busy_ns=11.9, alone_ns=0.5, stages=4, overlap=True),
+    HopperTile(128, 128, 64, 256, busy_ns=7.4, alone_ns=1.6, stages=3),
+    HopperTile(128, 64, 64, 256, busy_ns=4.5, alone_ns=6.0, stages=3),
+    HopperTile(64, 128, 64, 128, busy_ns=3.8, alone_ns=5.2, stages=3),
+    HopperTile(64, 128, 64, 128, busy_ns=4.8, alone_ns=2.0, stages=4),
+    HopperTile(64, 64, 64, 128, busy_ns=2.7, alone_ns=4.6, stages=3),
+    HopperTile(64, 64, 64, 128, busy_ns=3.3, alone_ns=1.3, stages=6, overlap=True),
+    HopperTile(64, 32, 128, 128, busy_ns=2.4, alone_ns=1.8, stages=4),
 )
 
 
-def _ranked(extent: Extent, target: Target) -> list[tuple[Tile, int]]:
-    def cycles(choice: tuple[Tile, int]) -> float:
-        tile, parts = choice
-        groups = extent.batch * ceil_div(extent.rows, tile.m) * ceil_div(extent.columns, tile.n) * parts
-        resident = ceil_div(groups, target.compute_units)
-        depth = ceil_div(extent.depth, parts * tile.k) * tile.k
-        loading = (tile.m + tile.n) * depth * 2 / 40
-        return resident * (max(loading, tile.m * tile.n * depth / 900) + tile.m * tile.n / 16) + (parts > 1) * 7000
-
-    small = extent.batch * extent.rows * extent.columns < target.compute_units << 14
-    splits = [parts for parts in PARTS if parts == 1 or (small and extent.depth >= 256 * parts and parts <= 8)]
-    return sorted(((tile, parts) for tile in TILES + HOPPER_TILES * target.warpgroups for parts in splits), key=cycles)
-
-
-@family(Conv, fuses=True, when=is_planar, priority=1)
-@family(MatMul, fuses=True, priority=1)
+@family(Conv, fuses=True, when=is_planar, priority=2)
+@family(MatMul, fuses=True, priority=2)
 def offer(node: Node, target: Target) -> Iterator[Variant]:
     op, (x, weights), _, _ = unfuse(node)
-    if not target.tensor_cores or not multiplies_floats(node) or not x.dtype == weights.dtype == F16:
+    if not target.tensor_cores or not suits_tiles(node) or not weights.constant or weights.dtype != F16:
         return
-    if weights.constant and (suits_tiles(op, node) if isinstance(op, Conv) else weights.rank == 2):
-        wishes, prefix = demands(node, target), f"{type(op).__name__.lower()}_mma"
-        for tile, parts in _ranked(extent_of(node), target):
-            name = variant_name(prefix if isinstance(tile, Tile) else f"{prefix[:-3]}wgmma{tile.stages}", tile, parts)
-            yield Variant(name=name, emit=partial(_emit, tile, parts), **wishes)
+    if (x.dtype == F16 or staging.can_fold(node, target)) and (isinstance(op, Conv) or weights.rank == 2):
+        tiles: tuple[WarpTile | HopperTile, ...] = _WARP_TILES + (_HOPPER_TILES if target.warpgroups else ())
+        wishes, prefix = demands(node, target), type(op).__name__.lower()
+        for tile, parts in ranked(tiles, extent_of(node), target.compute_units):
+            yield Variant(name=tile.name(prefix, parts), emit=partial(_emit, tile, parts), **wishes)
 
 
-def _emit(tile: Tile, parts: int, task: Task, target: Target) -> Iterator[Launch]:
+def _emit(tile: WarpTile | HopperTile, parts: int, task: Task, target: Target) -> Iterator[Launch]:
     product, folds = product_of(task, target), staging.can_fold(task.node, target)
     if folds or not moves_as_vectors(*product.left, 8):
         preparation, product = staging.fold(task, target) if folds else staging.align(product, target)
         yield preparation
-    if isinstance(tile, Tile):
-        launch = Launch("product_mma", target)
-        launch.define(WARP_M=tile.warp_m, WARP_N=tile.warp_n, SLICES=tile.slices)
-    else:
-        launch = Launch("product_wgmma", target, _multiply_slabs(tile.n))
-        local_bytes = 2 * tile.stages * tile.k * (tile.m + tile.n)
-        launch.define(HOPPER=f'"{hopper.MARK}"', LOCAL_BYTES=local_bytes, OVERLAP=tile.overlap)
-    launch.define(STAGES=tile.stages, RAGGED=folds)
-    if tile.threads >= 256 and tile.n <= 128:
-        launch.build_options.append("-cl-nv-maxrregcount=128")  # so that two groups fit on a multiprocessor
+    launch = tile.launch(target)
+    launch.define(STAGES=tile.stages, FOLDED=folds)
     launch.read("right", *product.right, 8)
-    yield from launch_tiles(launch, product, tile[:3], tile.threads, parts, 8)
+    yield from launch_tiles(launch, product, (tile.m, tile.n, tile.k), tile.threads, parts, 8)
 
 
 @cache

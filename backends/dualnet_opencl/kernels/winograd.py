@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
 from functools import partial
 
@@ -13,7 +14,7 @@ from dualnet.ops.convolution import Conv
 from dualnet.ops.elementwise import unfuse
 from dualnet.schedule import Task
 from dualnet_opencl.kernels.products import Extent, Operand, Product, demands, pack_columns
-from dualnet_opencl.kernels.tiled import Tile, launch_product, ranked, variant_name
+from dualnet_opencl.kernels.tiled import PortableTile, launch_product, portable_tiles
 from dualnet_opencl.kernels.windows import describe_window, is_planar, over_pixels
 from dualnet_opencl.launch import MAX_ELEMENTS, Launch, ceil_div
 from dualnet_opencl.registry import Variant, family
@@ -26,7 +27,9 @@ _FILTER_TRANSFORM = np.array([[6, 0, 0], [-4, -4, -4], [-4, 4, -4], [1, 2, 4], [
 _MATRICES = ((0,), (1,), (2,))
 _MIN_CHANNELS = 16
 _PAYING_CHANNELS = 64
-_PAYING_PATCHES = 48
+_PAYING_PATCHES = 64
+_PAYING_PRODUCTS = 30_000
+"""Patches times channels times features, for each compute unit."""
 
 
 def _extent(node: Node) -> Extent:
@@ -49,9 +52,10 @@ def _offer(node: Node, target: Target, paying: bool) -> Iterator[Variant]:
         or 4 * largest > min(target.max_buffer_bytes, MAX_ELEMENTS)
     ):
         return
-    if paying == (target.type == "gpu" and narrowest >= _PAYING_CHANNELS and extent.rows >= _PAYING_PATCHES):
-        for tile in (tile for tile, parts in ranked(extent, target) if parts == 1):
-            name = variant_name("conv_winograd", tile, 1)
+    large = extent.rows >= _PAYING_PATCHES and math.prod(extent[1:]) >= _PAYING_PRODUCTS * target.compute_units
+    if paying == (target.type == "gpu" and narrowest >= _PAYING_CHANNELS and large):
+        for tile in (tile for tile, parts in portable_tiles(extent, target) if parts == 1):
+            name = tile.name("conv_winograd", 1)
             yield Variant(name=name, emit=partial(_emit, tile), **demands(node, target))
 
 
@@ -64,7 +68,7 @@ def _transform_filters(weights: np.ndarray) -> np.ndarray:
     return (both_axes @ weights.reshape(-1, 9).T).astype(F32).reshape(_POINTS, *weights.shape[:2])
 
 
-def _emit(tile: Tile, task: Task, target: Target) -> Iterator[Launch]:
+def _emit(tile: PortableTile, task: Task, target: Target) -> Iterator[Launch]:
     op, (_, weights), _, _ = unfuse(task.node)
     assert isinstance(op, Conv) and weights.constant is not None
     x, extent, (batch, features, height, width) = task.inputs[0], _extent(task.node), task.node.output.shape
