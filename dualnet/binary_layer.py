@@ -144,19 +144,21 @@ def no_share(filters: np.ndarray) -> np.ndarray:
     return np.zeros(filters.shape[:2], np.int64)
 
 
-def ordered_bounds(low: Constant, high: Constant) -> Constant:
-    """The bounds of `PackBits` as int32 (planes, features rounded up to whole words, 2). Spare ranges are empty.
+def key_ranges(low: Constant, high: Constant) -> Constant:
+    """The bounds of `PackBits` as int32 (planes, shift or limit, features rounded up to whole words).
 
-    A kernel compares `bits ^ (bits >> 31 & 0x7fffffff)` of each float with them. Comparing floats would go wrong on a
-    device that flushes denormals, since "above zero" is "at least the smallest denormal".
+    A float's key is `bits ^ (bits >> 31 & 0x7fffffff)`, and it is in range if `key + shift < limit`, where the sum
+    wraps around. Comparing floats would go wrong on a device that flushes denormals, since "above zero" is "at least
+    the smallest denormal". Spare features have empty ranges.
     """
     planes, features = low.shape
-    shape = (planes, word_count(features) * WORD_BITS, 2)
+    shape, lowest = (planes, 2, word_count(features) * WORD_BITS), np.iinfo(I32).min
 
     def tabulate(low: np.ndarray, high: np.ndarray) -> np.ndarray:
-        bounds = np.stack([np.where(low == 0, -0.0, low), np.where(high == 0, 0.0, high)], -1).view(I32)
-        table = np.full(shape, (1, 0), I32)
-        table[:, :features] = bounds ^ (bounds >> 31 & 0x7FFFFFFF)
+        bits = np.stack([np.where(low == 0, -0.0, low), np.where(high == 0, 0.0, high)]).view(I32).astype(np.int64)
+        first, last = bits ^ (bits >> 31 & 0x7FFFFFFF)
+        table = np.full(shape, lowest, I32)
+        table[..., :features] = np.stack([lowest - first, lowest + np.where(low <= high, last - first + 1, 0)], 1)
         return table
 
-    return Constant.derived("ordered bounds", [low, high], shape, I32, tabulate)
+    return Constant.derived("key ranges", [low, high], shape, I32, tabulate)

@@ -24,11 +24,14 @@ define void @probe(ptr %floats, ptr %halves, ptr %words) {
   store <16 x float> %z, ptr %floats
   %w = load <8 x i64>, ptr %words
   %c = call <8 x i64> @llvm.ctpop.v8i64(<8 x i64> %w)
-  store <8 x i64> %c, ptr %words
+  %s = call <8 x i64> @llvm.bswap.v8i64(<8 x i64> %w)
+  %both = xor <8 x i64> %c, %s
+  store <8 x i64> %both, ptr %words
   ret void
 }
 declare <16 x float> @llvm.fmuladd.v16f32(<16 x float>, <16 x float>, <16 x float>)
 declare <8 x i64> @llvm.ctpop.v8i64(<8 x i64>)
+declare <8 x i64> @llvm.bswap.v8i64(<8 x i64>)
 """
 _DEFAULT_L2_BYTES = 512 << 10
 
@@ -46,7 +49,7 @@ class Target:
     counts_bits: bool = False
     """It has a vector instruction for population counts."""
     shuffles_bytes: bool = False
-    """It has x86's `pshufb`, a table look-up for each byte."""
+    """It has x86's `pshufb`, a table look-up for each byte, on its widest vectors."""
 
     @property
     def is_x86(self) -> bool:
@@ -69,7 +72,8 @@ def probe_target(triple: str, cpu: str, features: str = "") -> Target:
         return Target(triple, cpu, features, 16, 32, converts_halves=True, counts_bits=True)
     width = 64 if "%zmm" in code else 32 if "%ymm" in code else 16
     registers = 32 if width == 64 else 16
-    return Target(triple, cpu, features, width, registers, "vcvtph2ps" in code, "vpopcntq" in code, "pshufb" in code)
+    shuffles = any("pshufb" in line and f"%{'xyz'[width // 32]}mm" in line for line in code.splitlines())
+    return Target(triple, cpu, features, width, registers, "vcvtph2ps" in code, "vpopcntq" in code, shuffles)
 
 
 @cache

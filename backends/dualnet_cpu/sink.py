@@ -150,6 +150,12 @@ class Cursor:
         address, stride = self._at(0, column)
         self._e.store(address, value, self._form.tensors[0].dtype, mask, stride)
 
+    def prefetch(self, column: Vec | int) -> None:
+        """Start to fetch that column of each tensor whose columns are adjacent."""
+        for tensor, access in enumerate(self._form.tensors):
+            if access.columns == "adjacent":
+                self._e.prefetch(self._at(tensor, column)[0])
+
     def put(self, column: Vec | int, value: Vec, mask: Vec | None = None) -> None:
         self.store(column, self.finish(column, [value], value.lanes, mask), mask)
 

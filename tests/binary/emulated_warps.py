@@ -1,9 +1,11 @@
-"""Lets the tensor-core kernel run on any OpenCL device, with its two warp instructions acted out in local memory."""
+"""Lets the tensor-core kernel run on any OpenCL device, with its warp instructions acted out in local memory."""
 
 from dualnet_opencl import sources
 from dualnet_opencl.target import Target
 
 WARP = """
+INLINE uint shift_in_sign(uint bits, int value) { return mad24(bits, 2u, (uint)(value < 0)); }
+
 INLINE uint shuffled(local uint *exchange, uint value, int lane) {
     sync_group();
     exchange[get_local_id(0)] = value;

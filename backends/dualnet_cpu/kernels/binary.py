@@ -16,7 +16,7 @@ from dualnet.layout import WORD_BITS
 from dualnet.ops.binary import BinaryConv, BinaryConvToBits
 from dualnet.schedule import Task
 from dualnet_cpu.codegen.native import driver
-from dualnet_cpu.codegen.primitives import call, read
+from dualnet_cpu.codegen.primitives import call, clear, copy, read
 from dualnet_cpu.families import family
 from dualnet_cpu.kernels import binary_lookup as lookup
 from dualnet_cpu.kernels import binary_popcount as popcount
@@ -38,7 +38,6 @@ from dualnet_cpu.launch import (
     Machine,
     aligned_zeros,
     ceil_div,
-    fitting_lanes,
     job_count,
     round_up,
 )
@@ -99,7 +98,11 @@ def binary_job(arguments: int, job: int, scratch: int) -> int:
         blocks = (stop - first + j.block_pixels - 1) // j.block_pixels
         step = ((stop - first) // j.rows + blocks - 1) // blocks * j.rows
         count = min(step, j.pixels - first)
-        call(j.gather, j.layer, scratch, first, count, group, 0, 0, 0, 0, 0)
+        if j.gather:
+            call(j.gather, j.layer, scratch, first, count, group, 0, 0, 0, 0, 0)
+        else:  # the pixels are the rows; they are copied since routines read a little past the last
+            copy(scratch + p.rows_at, p.input + first * p.row_stride, count * p.row_stride)
+            clear(scratch, 8 * (count + SPARE_PIXELS))
         for start in range(0, p.filter_bytes, j.part_bytes):
             length = min(j.part_bytes, p.filter_bytes - start)
             if j.encode:
@@ -205,10 +208,12 @@ def _launches(machine: Machine, layer: BinaryLayer, method: _Method, task: Task)
     pixels, padded = math.prod(output.shape) // output.shape[1], round_up(layer.features, method.grain)
     filter_bytes, pixel_stride, (rows, columns) = layer.taps * method.tap_bytes, 4 * x.shape[1], layer.borders
     row_blocks, slices = _split(machine, layer, method, pixels)
-    block_pixels = max(1, min(BLOCK_PIXELS, _MAX_ROWS_BYTES // filter_bytes) // method.rows) * method.rows
+    pointwise = conv.groups == 1 and window.size == window.stride == (1, 1) and not any(window.before + window.after)
+    row_stride = pixel_stride if pointwise else filter_bytes
+    block_pixels = max(1, min(BLOCK_PIXELS, _MAX_ROWS_BYTES // row_stride) // method.rows) * method.rows
     score_stride = ceil_div(ceil_div(padded, method.width), slices) * method.width * method.scores.itemsize + CACHE_LINE
     rows_at = round_up(8 * (block_pixels + SPARE_PIXELS), CACHE_LINE)
-    codes_at = rows_at + round_up(block_pixels * filter_bytes, CACHE_LINE) + CACHE_LINE
+    codes_at = rows_at + round_up(block_pixels * row_stride, CACHE_LINE) + CACHE_LINE
     scores_at = codes_at + block_pixels // 2 * lookup.CODE_STRIDE * method.encodes
     biases = _biases(machine, layer, method)
     write, target, out_stride = (0, output, 4 * output.shape[1]) if layer.planes else _floats(machine, method, task)
@@ -221,8 +226,8 @@ def _launches(machine: Machine, layer: BinaryLayer, method: _Method, task: Task)
         last_y=rows.last,
         first_x=columns.first,
         last_x=columns.last,
-        tap_bytes=method.tap_bytes,
         filter_bytes=filter_bytes,
+        row_stride=row_stride,
         filters=machine.weights.get(layer.filters(), (method.encodes, method.tap_bytes), partial(_pack, method)),
         features=layer.features,
         padded_features=padded,
@@ -237,11 +242,10 @@ def _launches(machine: Machine, layer: BinaryLayer, method: _Method, task: Task)
         scores_at=scores_at,
         codes_at=codes_at,
     )
-    units = [fitting_lanes(method.tap_bytes * count, machine.target.vector_bytes) for count in (1, window.size[1])]
     has_gaps = window.dilation[1] * pixel_stride != method.tap_bytes and window.size[1] > 1
     jobs = _Jobs(
         layer=record,
-        gather=gather.address(units[0], 0 if has_gaps else units[1]),
+        gather=0 if pointwise else gather.address(window.size, method.tap_bytes, has_gaps),
         encode=lookup.encode.address() if method.encodes else 0,
         panel=method.routine(method.width) if padded >= method.width else 0,
         last_panel=method.routine(padded % method.width) if padded % method.width else 0,

@@ -6,7 +6,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -19,11 +19,13 @@ from dualnet.strides import View
 from dualnet_cpu.codegen.emitter import U8, Emitter
 from dualnet_cpu.codegen.native import routine
 from dualnet_cpu.codegen.vectors import Vec
+from dualnet_cpu.launch import fitting_lanes
 from dualnet_cpu.sink import Form, locate, runs
 
 BLOCK_PIXELS = 128
 SPARE_PIXELS = 16
 """Tiles and vectors may run so far past the end of a block."""
+_UNROLLED = 4
 
 
 class Geometry(NamedTuple):
@@ -58,8 +60,8 @@ class Layer(NamedTuple):
     last_y: int
     first_x: int
     last_x: int
-    tap_bytes: int
     filter_bytes: int
+    row_stride: int
     filters: Any
     features: int
     padded_features: int
@@ -100,13 +102,13 @@ def begin(e: Emitter) -> tuple[Block, Any]:
 
 
 @routine
-def gather(e: Emitter, tap_unit: int, line_unit: int) -> None:
-    """A unit is a power of two of bytes, no more than a tap or a line of taps. With gaps in a line, its unit is 0."""
+def gather(e: Emitter, window: tuple[int, int], tap_bytes: int, has_gaps: bool) -> None:
+    """`has_gaps` says that the taps of a window's line are not adjacent in the input."""
     block, p = begin(e)
     g = e.read(Geometry, p.geometry)
     line = block.first // g.out_width
     x, y = e.variable(block.first % g.out_width), e.variable(line % g.out_height)
-    line_stride, line_bytes = g.width * p.pixel_stride, g.window_x * p.tap_bytes
+    line_stride, line_bytes = g.width * p.pixel_stride, window[1] * tap_bytes
     image = e.variable(p.input + line // g.out_height * g.height * line_stride + block.group * p.group_stride)
     done = e.variable(0)
     for _ in e.while_(lambda: done.value < block.pixels):
@@ -114,25 +116,24 @@ def gather(e: Emitter, tap_unit: int, line_unit: int) -> None:
         rows_inside = (top >= 0) & (top + (g.window_y - 1) * g.dilation_y < g.height)
         row_biases = _kind(e, y.value, p.first_y, p.last_y) * p.row_kind_stride
         for column in e.range(x.value, stop):
-            left, row = column * g.stride_x - g.before_x, block.scratch + p.rows_at + done.value * p.filter_bytes
+            left, row = column * g.stride_x - g.before_x, block.scratch + p.rows_at + done.value * p.row_stride
             corner = image.value + top * line_stride + left * p.pixel_stride
             biases = row_biases + _kind(e, column, p.first_x, p.last_x) * p.column_kind_stride
             e.store(block.scratch + 8 * done.value, biases)
             done.value += 1
             for inside in e.either(rows_inside & (left >= 0) & (left + (g.window_x - 1) * g.dilation_x < g.width)):
-                for i in e.range(0, g.window_y):
-                    source, target = corner + i * g.dilation_y * line_stride, row + i * line_bytes
-                    if inside and line_unit:
-                        _copy(e, target, source, line_bytes, line_unit)
-                        continue
-                    for j in e.range(0, g.window_x):
-                        tap = target + j * p.tap_bytes, source + j * g.dilation_x * p.pixel_stride
-                        if inside:
-                            _copy(e, *tap, p.tap_bytes, tap_unit)
-                            continue
+                if inside and not has_gaps:
+                    for i in _loop(e, window[0]):
+                        _copy(e, row + i * line_bytes, corner + g.dilation_y * line_stride * i, line_bytes)
+                    continue
+                for i in e.range(0, window[0]):
+                    for j in e.range(0, window[1]):
+                        target = row + i * line_bytes + j * tap_bytes
+                        source = corner + i * g.dilation_y * line_stride + j * g.dilation_x * p.pixel_stride
                         at_y, at_x = top + i * g.dilation_y, left + j * g.dilation_x
-                        for there in e.either((at_y >= 0) & (at_y < g.height) & (at_x >= 0) & (at_x < g.width)):
-                            _copy(e, tap[0], tap[1] if there else None, p.tap_bytes, tap_unit)
+                        is_there = (at_y >= 0) & (at_y < g.height) & (at_x >= 0) & (at_x < g.width)
+                        for there in [True] if inside else e.either(is_there):
+                            _copy(e, target, source if there else None, tap_bytes)
         wraps = (y.value + 1).eq(g.out_height)
         x.value, y.value = e.constant(0), e.select(wraps, 0, y.value + 1)
         image.value += e.select(wraps, g.height * line_stride, 0)
@@ -143,15 +144,21 @@ def _kind(e: Emitter, position: Vec, first: Vec, last: Vec) -> Vec:
     return e.min(position, first) + e.max(position - last, 0)
 
 
-def _copy(e: Emitter, target: Vec, source: Vec | None, nbytes: Vec, unit: int) -> None:
-    """Copy or clear. The last unit overlaps the one before, so that nothing past the end is touched."""
+def _loop(e: Emitter, count: int) -> Iterable[Vec | int]:
+    return range(count) if count <= _UNROLLED else e.range(0, count)
 
-    def move(offset: Vec) -> None:
+
+def _copy(e: Emitter, target: Vec, source: Vec | None, nbytes: int) -> None:
+    """Copy or clear. The last move overlaps the one before, so that nothing past the end is touched."""
+    unit = fitting_lanes(nbytes, e.target.vector_bytes)
+
+    def move(offset: Vec | int) -> None:
         e.store(target + offset, e.constant(0, U8, unit) if source is None else e.load(source + offset, U8, unit))
 
-    for offset in e.range(0, nbytes - unit, unit):
-        move(offset)
-    move(nbytes - unit)
+    for index in _loop(e, nbytes // unit):
+        move(index * unit)
+    if nbytes % unit:
+        move(nbytes - unit)
 
 
 def deliver(e: Emitter, block: Block, p: Any, pixel: Vec, scores: Sequence[Vec], planes: int, in_parts: bool) -> None:
@@ -248,6 +255,7 @@ def write_planes(e: Emitter, dtype: np.dtype, form: Form) -> None:
             for row in e.range(0, e.min(lanes, block.features - column)):
                 cursor, line = top.down(row).right(start), lines + row * line_bytes + done.value * 4
                 for at, mask in e.vectors(0, count, lanes):
+                    cursor.prefetch(at + count)  # lines this short are over before the CPU notices a pattern
                     cursor.put(at, e.load(line + at * 4, F32, lanes), mask)
             done.value += count
 

@@ -8,29 +8,30 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from dualnet.binary_layer import PACKED, ordered_bounds
+from dualnet.binary_layer import PACKED, key_ranges
 from dualnet.expr import F32, I32
 from dualnet.graph import Node
 from dualnet.layout import WORD_BITS
 from dualnet.ops.binary import U32, PackBits, PoolBits, word_count
 from dualnet.schedule import Task
+from dualnet.strides import Buffer
 from dualnet_cpu.codegen.emitter import Emitter
 from dualnet_cpu.codegen.native import routine
 from dualnet_cpu.codegen.vectors import Vec
 from dualnet_cpu.families import family
 from dualnet_cpu.kernels.binary_blocks import Geometry, geometry
-from dualnet_cpu.launch import CpuKernel, Launch, Machine, aligned_zeros, ceil_div
+from dualnet_cpu.launch import CpuKernel, Launch, Machine, ceil_div
 from dualnet_cpu.sink import Form, loops, make_sink, runs
 from dualnet_cpu.sweep import block_of, sweep
 
 _STRETCH = 1024
-"""So many pixels of a feature are read at a time, which is enough for the prefetcher to help."""
+"""So many pixels of a feature are read at a time."""
 _FEATURES_AT_ONCE = 4
 
 
 class _Packing(NamedTuple):
-    bounds: Any
-    """int32 (planes, low or high, 32 * words)."""
+    ranges: Any
+    """See `key_ranges`."""
     features: int
     words: int
     source: Any
@@ -42,13 +43,13 @@ class _Packing(NamedTuple):
     stretches: int = 0
 
 
-def _ordered(x: Vec) -> Vec:
+def _keys(x: Vec) -> Vec:
     bits = x.view(I32)
     return bits ^ (bits >> 31 & 0x7FFFFFFF)
 
 
-def _bounds(e: Emitter, p: Any, plane: int, feature: Vec, lanes: int) -> list[Vec]:
-    return [e.load(p.bounds + 4 * ((2 * plane + i) * WORD_BITS * p.words + feature), I32, lanes) for i in (0, 1)]
+def _range(e: Emitter, p: Any, plane: int, feature: Vec, lanes: int) -> list[Vec]:
+    return [e.load(p.ranges + 4 * ((2 * plane + i) * WORD_BITS * p.words + feature), I32, lanes) for i in (0, 1)]
 
 
 def _used_bits(e: Emitter, p: Any, word: Vec) -> Vec:
@@ -64,11 +65,11 @@ def pack_pixels(e: Emitter, form: Form, outside: tuple[bool, ...]) -> None:
         for row in e.range(0, count):
             cursor = top.down(row)
             for feature, mask in e.vectors(0, p.features, WORD_BITS):
-                keys, word = _ordered(cursor.load(1, feature, WORD_BITS, mask)), feature >> 5
+                keys, word = _keys(cursor.load(1, feature, WORD_BITS, mask)), feature >> 5
                 for plane, inverted in enumerate(outside):
-                    low, high = _bounds(e, p, plane, feature, WORD_BITS)
-                    beyond = ((keys < low) | (keys > high)).view(U32)
-                    cursor.store(word * len(outside) + plane, beyond & _used_bits(e, p, word) if inverted else ~beyond)
+                    shift, limit = _range(e, p, plane, feature, WORD_BITS)
+                    inside = (keys + shift < limit).view(U32)
+                    cursor.store(word * len(outside) + plane, inside ^ _used_bits(e, p, word) if inverted else inside)
 
 
 @routine
@@ -76,7 +77,7 @@ def pack_planes(e: Emitter, dtype: np.dtype, outside: tuple[bool, ...]) -> None:
     """A vector is pixels of one feature, and each lane collects the bits of a word."""
     block, lanes, planes = block_of(e), e.target.lanes(F32), len(outside)
     p = e.read(_Packing, block.arguments)
-    beyond = [e.stack(4 * (_STRETCH + lanes)) for _ in outside]
+    collected = [e.stack(4 * (_STRETCH + lanes)) for _ in outside]
     for index in e.range(block.first_row, block.stop_row):
         image, stretch = index // p.stretches, index % p.stretches
         first, stop = (e.min((p.area * (stretch + i) // p.stretches + lanes - 1) & -lanes, p.area) for i in (0, 1))
@@ -84,52 +85,48 @@ def pack_planes(e: Emitter, dtype: np.dtype, outside: tuple[bool, ...]) -> None:
         for word in e.range(0, p.words):
             used = e.min(p.features - word * WORD_BITS, WORD_BITS)
             for at in e.range(0, stop - first, lanes):
-                for bits in beyond:
+                for bits in collected:
                     e.store(bits + 4 * at, e.constant(0, U32, lanes))
             for bit in e.range(0, used, _FEATURES_AT_ONCE):
                 features = [word * WORD_BITS + bit + i for i in range(_FEATURES_AT_ONCE)]
                 lines = [source + e.min(feature, p.features - 1) * p.feature_stride for feature in features]
-                bounds = [[_bounds(e, p, plane, feature, 1) for feature in features] for plane in range(planes)]
+                ranges = [[_range(e, p, plane, feature, 1) for feature in features] for plane in range(planes)]
+                masks = [e.constant(1, U32) << (bit + i).cast(U32) for i in range(_FEATURES_AT_ONCE)]
                 for at, mask in e.vectors(0, stop - first, lanes):
-                    keys = [_ordered(e.load(line + at * dtype.itemsize, dtype, lanes, mask)) for line in lines]
-                    for bits, ranges in zip(beyond, bounds, strict=True):
-                        few = e.constant(0, U32, lanes)
-                        for i, (key, (low, high)) in enumerate(zip(keys, ranges, strict=True)):
-                            few |= e.select((key < low) | (key > high), e.constant(1 << i, U32), 0)
-                        e.store(bits + 4 * at, e.load(bits + 4 * at, U32, lanes) | few << bit.cast(U32))
-            output, used_bits = (
-                p.output + 4 * planes * ((image * p.area + first) * p.words + word),
-                _used_bits(e, p, word),
-            )
+                    keys = [_keys(e.load(line + at * dtype.itemsize, dtype, lanes, mask)) for line in lines]
+                    for line in lines:
+                        e.prefetch(line + at * dtype.itemsize + _FEATURES_AT_ONCE * p.feature_stride)
+                    for bits, own in zip(collected, ranges, strict=True):
+                        so_far = e.load(bits + 4 * at, U32, lanes)
+                        for key, (shift, limit), one in zip(keys, own, masks, strict=True):
+                            so_far |= e.select(key + shift < limit, one, 0)
+                        e.store(bits + 4 * at, so_far)
+            output = p.output + 4 * planes * ((image * p.area + first) * p.words + word)
             for at in e.range(0, stop - first):
                 for plane, inverted in enumerate(outside):
-                    found = e.load(beyond[plane] + 4 * at, U32)
-                    e.store(output + 4 * (at * p.words * planes + plane), (found if inverted else ~found) & used_bits)
+                    inside = e.load(collected[plane] + 4 * at, U32)
+                    target = output + 4 * (at * p.words * planes + plane)
+                    e.store(target, inside ^ _used_bits(e, p, word) if inverted else inside)
 
 
 @family(PackBits)
 def pack_bits(node: Node, machine: Machine) -> Iterator[CpuKernel]:
     op, (low, high) = node.op, (bound.constant for bound in node.inputs[1:])
 
-    def side_by_side(bounds: np.ndarray) -> np.ndarray:
-        table = aligned_zeros((len(bounds), 2, bounds.shape[1]), I32)
-        table[...] = bounds.transpose(0, 2, 1)
-        return table
-
     def launches(task: Task) -> list[Launch]:
         assert isinstance(op, PackBits) and low and high
         x, output = task.inputs[0], task.outputs[0]
         (batch, features, *image), size = x.shape, x.dtype.itemsize
-        bounds = machine.weights.get(ordered_bounds(low, high), "side by side", side_by_side)
+        ranges = Buffer("constant", 0, constant=key_ranges(low, high))
         area, cycles = math.prod(image), math.prod(x.shape) / 2
         if x.strides[1] != 1 and x.stride_of((2, 3)) == 1 and area >= machine.target.lanes(F32):
             stretches = max(ceil_div(area, _STRETCH), min(ceil_div(machine.threads, batch), area // 16))
             stretches += -stretches % machine.threads if stretches > machine.threads else 0
             strides = x.strides[0] * size, x.strides[1] * size
-            record = _Packing(bounds, features, word_count(features), x, output, *strides, area, stretches)
+            record = _Packing(ranges, features, word_count(features), x, output, *strides, area, stretches)
             return [sweep(machine, pack_planes.address(x.dtype, op.outside), record, batch * stretches, 1, cycles)]
         sink = make_sink([output, x], None, 0, loops([output, x], (0, 2, 3)), (features, (1, x.strides[1])))
-        record = _Packing(bounds, features, word_count(features), sink.words)
+        record = _Packing(ranges, features, word_count(features), sink.words)
         return [sweep(machine, pack_pixels.address(sink.form, op.outside), record, sink.rows, 1, cycles)]
 
     if low and high:

@@ -36,7 +36,7 @@ CODE_STRIDE = 5 * 64
 """The bytes for a pair: a uint16 for each nibble of a part, room for a vector to overshoot, and the odd nibbles."""
 
 _ODD_AT = CODE_STRIDE - 4
-_SHUFFLES = {16: "llvm.x86.ssse3.pshuf.b.128", 32: "llvm.x86.avx2.pshuf.b", 64: "llvm.x86.avx512.pshuf.b.512"}
+_INTRINSICS = {16: "llvm.x86.ssse3.{}.128", 32: "llvm.x86.avx2.{}", 64: "llvm.x86.avx512.{}.512"}
 
 
 @cache
@@ -68,12 +68,12 @@ def encode(e: Emitter) -> None:
     last = (block.length - 1) & -lanes
     last_mask = e.select(e.first_lanes(block.length - last, lanes), e.constant(0x1111, U16, lanes), 0)
     for pair in e.range(0, (block.pixels + 1) >> 1):
-        row = block.scratch + p.rows_at + 2 * pair * p.filter_bytes + block.start
+        row = block.scratch + p.rows_at + 2 * pair * p.row_stride + block.start
         codes = block.scratch + p.codes_at + pair * CODE_STRIDE
         odd, mask = e.variable(e.constant(0, U16, lanes)), e.variable(last_mask)
         for back in e.range(0, last + 1, lanes):  # backwards, so that the low nibbles' overshoot is overwritten
             at = last - back
-            first, second = (e.load(row + at + i * p.filter_bytes, U8, lanes).cast(U16) for i in (0, 1))
+            first, second = (e.load(row + at + i * p.row_stride, U8, lanes).cast(U16) for i in (0, 1))
             both = first | second << 8
             e.store(codes + 2 * at, (both << 4 & 0xF0) | (both & 0xF00))
             e.store(codes + 2 * (block.length + at), (both & 0xF0) | (both >> 4 & 0xF00))
@@ -106,7 +106,7 @@ def look_up(e: Emitter, vectors: int, planes: int, in_parts: bool) -> None:
             code = e.load(codes + pair * CODE_STRIDE + 2 * step, U16).cast(I64)
             table = e.load(p.tables + code, U8, 16).shuffle(list(range(16)) * (lanes // 16))
             for vector in range(vectors):
-                found = e.call(_SHUFFLES[lanes], zero, table, weights[vector])
+                found = e.call(_INTRINSICS[lanes].format("pshuf.b"), zero, table, weights[vector])
                 sums[pair, vector] = _pinned(sums[pair, vector] + found) if (pair, vector) in sums else found
 
     for pixel in e.range(0, block.pixels, 2 * PAIRS):
@@ -133,8 +133,8 @@ def look_up(e: Emitter, vectors: int, planes: int, in_parts: bool) -> None:
                 odd, scores = e.load(codes + pair * CODE_STRIDE + _ODD_AT + 2 * half, I16), []
                 for vector in range(vectors):
                     own = second[pair, vector].value
-                    pairs = (own if half else whole[pair, vector].value - (own << 4)).view(U16)
-                    scores += [(doubled & 0x1FE).view(I16) - odd for doubled in (pairs << 1, pairs >> 7)]
+                    counts = own if half else whole[pair, vector].value - (own << 4)
+                    scores += [_twice(counts, parity) - odd for parity in range(2)]
                 deliver(e, block, p, pixel + 2 * pair + half, scores, planes, in_parts)
 
 
@@ -144,6 +144,13 @@ def _widen(
     for cell, both in sums.items():
         whole[cell].value += both
         second[cell].value += both >> 4
+
+
+def _twice(counts: Vec, parity: int) -> Vec:
+    """Twice the even or the odd bytes, as int16, in one instruction."""
+    e, half = counts.e, counts.lanes // 2
+    name = _INTRINSICS[counts.lanes].format("pmaddubs.w" if counts.lanes == 64 else "pmadd.ub.sw")
+    return e.call(name, e.constant(0, I16, half), counts, e.constant([2 - 2 * parity, 2 * parity] * half, U8))
 
 
 def _pinned(value: Vec) -> Vec:

@@ -39,12 +39,12 @@ def count_bits(e: Emitter, rows: int, width: int, planes: int) -> None:
     by_words = e.target.counts_bits and e.target.is_x86
     run, zero = (1 << 40, e.constant(0, U32, lanes)) if by_words else (_BYTE_RUN, e.constant(0, U8, 4 * lanes))
     for pixel in e.range(0, block.pixels, rows):
-        top = block.scratch + p.rows_at + pixel * p.filter_bytes
+        top = block.scratch + p.rows_at + pixel * p.row_stride
         totals = {cell: e.variable(e.constant(0, U32, lanes)) for cell in grid}
         for first in e.range(0, words, run):
             counts = {cell: e.variable(zero) for cell in grid}
             for word in e.range(first, e.min(first + run, words)):
-                bits = [e.load(top + row * p.filter_bytes + 4 * word, U32) for row in range(rows)]
+                bits = [e.load(top + row * p.row_stride + 4 * word, U32) for row in range(rows)]
                 for vector in range(width // lanes):
                     weights = e.load(panel + 4 * (word * width + vector * lanes), U32, lanes)
                     for row in range(rows):

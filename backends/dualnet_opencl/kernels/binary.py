@@ -9,7 +9,7 @@ from functools import partial
 import numpy as np
 
 from dualnet.backend import Refusal
-from dualnet.binary_layer import PACKED, BinaryLayer, no_share, ordered_bounds
+from dualnet.binary_layer import PACKED, BinaryLayer, key_ranges, no_share
 from dualnet.constant import Constant
 from dualnet.graph import Node
 from dualnet.layout import WORD_BITS
@@ -42,12 +42,13 @@ def _pack(task: Task, target: Target) -> Iterator[Launch]:
     assert isinstance(op, PackBits) and low and high
     batch, features, height, width = x.shape
     launch = Launch("binary_pack", target)
-    launch.define(PLANES=len(op.outside), FEATURES_ADJACENT=x.storage == "buffer" and x.strides[1] == 1)
-    launch.read("input", x, PIXELS, 4)
-    launch.pointer("bounds", _uploaded(ordered_bounds(low, high)))
+    lanes = _feature_lanes(x)
+    launch.define(PLANES=len(op.outside), FEATURES_ADJACENT=lanes > 1, WHOLE_WORDS=features % WORD_BITS == 0)
+    launch.read("input", x, PIXELS, lanes)
+    launch.pointer("ranges", _uploaded(key_ranges(low, high)))
     launch.pointer("output", task.outputs[0], writes=True)
     outside = sum(flag << plane for plane, flag in enumerate(op.outside))
-    launch.sizes(features=features, last_vector=round_up(features, 4) - 4, outside=outside)
+    launch.sizes(features=features, last_load=round_up(features, lanes) - lanes, outside=outside)
     launch.divisors(words=word_count(features), height=height, width=width)
     yield launch.over(batch * word_count(features) * height * width)
 
@@ -155,12 +156,18 @@ def _describe_layer(launch: Launch, task: Task, layer: BinaryLayer, biases: Cons
     if layer.planes:
         launch.pointer("output", output, writes=True)
     else:
-        launch.result(Result.of(task).split(1, layer.conv.groups), ((0, 3, 4), (1,), (2,)), 4)
+        lanes = _feature_lanes(output)
+        launch.define(FEATURES_ADJACENT=lanes > 1, WHOLE_PANELS=layer.features % _PANEL == 0)
+        launch.result(Result.of(task).split(1, layer.conv.groups), ((0, 3, 4), (1,), (2,)), lanes)
     describe_window(launch, layer.conv.window, layer.image)
     launch.sizes(pixels=_pixel_count(task.node), pixel_words=x.shape[1], features=layer.features)
     launch.sizes(first_y=rows.first, last_y=rows.last, first_x=columns.first, last_x=columns.last)
     launch.sizes(column_kinds=biases.shape[1], kind_stride=math.prod(biases.shape[2:]), out_words=output.shape[1])
     launch.divisors(out_height=output.shape[2], out_width=output.shape[3])
+
+
+def _feature_lanes(floats: View) -> int:
+    return 4 if floats.storage != "buffer" or floats.strides[1] == 1 else 1
 
 
 def _pixel_count(node: Node) -> int:

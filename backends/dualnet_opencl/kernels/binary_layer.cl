@@ -20,3 +20,16 @@ INLINE Window window_of(Sizes n, int pixel) {
 INLINE uint word_at(Sizes n, int image, int y, int x) {
     return (((uint)image * n.height + y) * n.width + x) * n.pixel_words;
 }
+
+#if !PLANES
+// The sums of four adjacent features, as far as the group has those.
+INLINE void finish_four(PARAMETERS, int4 sums, int pixel, int group, int feature) {
+    float4 values = convert_float4(sums);
+#if FEATURES_ADJACENT
+    if (WHOLE_PANELS || feature < n.features) finish(values, pixel, group, feature);
+#else
+    UNROLL for (int i = 0; i < 4; i++)
+        if (WHOLE_PANELS || feature + i < n.features) finish(lane_of(values, i), pixel, group, feature + i);
+#endif
+}
+#endif

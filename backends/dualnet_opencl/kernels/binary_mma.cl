@@ -19,8 +19,6 @@ INLINE uint taps_outside(Sizes n, Window at) {
     return outside;
 }
 
-INLINE uint shift_in_sign(uint bits, int value) { return bits << 1 | (uint)value >> 31; }
-
 // A piece is its offset from the window's corner, and the bits of `outside` that rule it out.
 INLINE void load_round(PARAMETERS, uint2 words[ROWS][DEPTH], const uint *corner, const uint *outside, int turn) {
 #if PIECE == 1
@@ -49,14 +47,12 @@ KERNEL(binary_mma) {
 
     // Each lane locates one pixel in 32, and hands that to the quad which needs it.
     uint corner[ROWS], outside[ROWS], biases_at[ROWS];
-    UNROLL for (int r = 0; r < ROWS; r += 4) {
-        Window at = window_of(n, first + 8 * r + lane);
-        uint my_corner = word_at(n, at.image, at.top, at.left), my_outside = taps_outside(n, at);
-        UNROLL for (int i = 0; i < (ROWS < 4 ? ROWS : 4); i++) {
-            corner[r + i] = from_lane(my_corner, 8 * i + quad);
-            outside[r + i] = from_lane(my_outside, 8 * i + quad);
-            biases_at[r + i] = BORDERED ? from_lane(at.biases_at, 8 * i + quad) : 0;
-        }
+    UNROLL for (int r = 0; r < ROWS; r++) {
+        Window at = window_of(n, first + r / 4 * 32 + lane);
+        int holder = r % 4 * 8 + quad;
+        corner[r] = from_lane(word_at(n, at.image, at.top, at.left), holder);
+        outside[r] = from_lane(taps_outside(n, at), holder);
+        biases_at[r] = BORDERED ? from_lane(at.biases_at, holder) : 0;
     }
 
     int4 common[TILES][8], set[TILES];
@@ -111,14 +107,14 @@ KERNEL(binary_mma) {
     }
 #else
     // Here a quad has 16 adjacent features at a time, so that its stores are adjacent.
-    UNROLL for (int v = 0; v < 4; v++) {
-        int feature = 64 * panel + 16 * v + 4 * member;
-        int4 bias;
-        UNROLL for (int r = 0; r < ROWS; r++) {
-            if (BORDERED || r == 0) bias = *(global const int4 *)(biases + biases_at[r] + feature);
-            int pixel = first + 8 * r + quad;
-            if (pixel < n.pixels && feature < n.features) finish(convert_float4(SUMS(r, v) + bias), pixel, 0, feature);
-        }
+    int feature = 64 * panel + 4 * member;
+    int4 bias[4];
+    UNROLL for (int r = 0; r < ROWS; r++) {
+        UNROLL for (int v = 0; v < 4; v++)
+            if (BORDERED || r == 0) bias[v] = ((global const int4 *)(biases + biases_at[r] + feature))[4 * v];
+        int pixel = first + 8 * r + quad;
+        if (pixel >= n.pixels) break;
+        UNROLL for (int v = 0; v < 4; v++) finish_four(ARGUMENTS, SUMS(r, v) + bias[v], pixel, 0, feature + 16 * v);
     }
 #endif
 }

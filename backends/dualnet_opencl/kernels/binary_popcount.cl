@@ -47,10 +47,9 @@ KERNEL(binary_popcount) {
         }
 #else
         UNROLL for (int v = 0; v < 4; v++) {
-            float8 sums = convert_float8(bias[v] - 2 * as_int8(counts[r][v]));
-            int feature = block * 32 + v * 8;
-            if (feature < n.features) finish(sums.lo, pixel, group, feature);
-            if (feature + 4 < n.features) finish(sums.hi, pixel, group, feature + 4);
+            int8 sums = bias[v] - 2 * as_int8(counts[r][v]);
+            finish_four(ARGUMENTS, sums.lo, pixel, group, block * 32 + v * 8);
+            finish_four(ARGUMENTS, sums.hi, pixel, group, block * 32 + v * 8 + 4);
         }
 #endif
     }

@@ -1,4 +1,9 @@
-// The two things that `binary_mma` asks of an NVIDIA warp.
+// The NVIDIA instructions that `binary_mma` needs.
+
+INLINE uint shift_in_sign(uint bits, int value) {
+    asm("shf.l.wrap.b32 %0, %1, %0, 1;" : "+r"(bits) : "r"(value));
+    return bits;
+}
 
 INLINE uint from_lane(uint value, int lane) {
     asm volatile("shfl.sync.idx.b32 %0, %0, %1, 31, -1;" : "+r"(value) : "r"(lane));
