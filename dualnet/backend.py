@@ -57,7 +57,7 @@ class Kernel:
 
 
 class Observation(NamedTuple):
-    """What one step read and wrote, in logical order. Constants are left out as None."""
+    """What one step read and wrote, in logical order but with any strides. Constants are left out as None."""
 
     inputs: list[np.ndarray | None]
     outputs: list[np.ndarray]

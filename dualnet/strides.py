@@ -73,9 +73,9 @@ class View:
         return None if len(merged) > 1 else merged[0][1][0] if merged else 0
 
     def read_from(self, memory: np.ndarray) -> np.ndarray:
-        """A copy of the tensor, given its buffer's bytes."""
+        """The tensor as it lies in its buffer's bytes, which are not copied."""
         size = self.dtype.itemsize
-        return np.ndarray(self.shape, self.dtype, memory, self.offset * size, [s * size for s in self.strides]).copy()
+        return np.ndarray(self.shape, self.dtype, memory, self.offset * size, [s * size for s in self.strides])
 
 
 def dense_strides(shape: Shape, order: Iterable[int] | None = None) -> Strides:

@@ -115,10 +115,10 @@ class CpuExecutable(Executable):
         try:
             for owner, numbers in itertools.groupby(range(len(self._owners)), self._owners.__getitem__):
                 task = self._tasks[owner]
-                read = [None if x.buffer.constant else self._array(x, workspace).copy() for x in task.inputs]
+                read = [None if x.buffer.constant else self._array(x, workspace).copy("K") for x in task.inputs]
                 for part in self._cut(list(numbers)):
                     self._run_part(part, workspace)
-                yield Observation(read, [self._array(view, workspace).copy() for view in task.outputs])
+                yield Observation(read, [self._array(view, workspace).copy("K") for view in task.outputs])
         finally:
             self._workspaces.give_back(workspace)
 

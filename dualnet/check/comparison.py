@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import heapq
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, replace
 from typing import Any
@@ -24,12 +24,13 @@ from dualnet.check.rewrites import wrong_rewrite
 from dualnet.check.side import Side
 from dualnet.check.verdict import Verdict, judge
 from dualnet.check.walk import Boundary, Seen, Walk, boundaries
-from dualnet.errors import blaming
+from dualnet.errors import InputError, blaming
 from dualnet.expr import F16
 from dualnet.graph import Node
 from dualnet.ops.elementwise import copy_op
 from dualnet.plan import CompiledPlan
-from dualnet.runner import Driver
+from dualnet.program import Program
+from dualnet.runner import Driver, Runner
 from dualnet.tensor import Memory, on_host
 
 _HEAVY_FLOPS, _HEAVY_TERMS = 1 << 23, 8
@@ -92,8 +93,20 @@ class Comparison(Driver):
             self._gone_infinite.add(plan)  # a loop may overflow late, so the first turn that does is checked too
         parties = [self._enlist(index, plan, inputs) for index in range(len(self._sides))]
         rows = self._examine(parties)
+        if error := next((party.walk.error for party in parties if party.walk.error), None):
+            self._keep(rows)
+            raise error
         self._conclude(parties, rows, [on_host(memory) for memory in inputs], last)
         return parties[0].walk.outputs
+
+    def run(self, runner: Runner, program: Program, live: Mapping[str, Any]) -> list[Any]:
+        """Check a whole run. There are no results if a fault stopped it."""
+        try:
+            return runner.run(program, live, self)
+        except InputError:  # such as an index out of range, which a wrong step may have computed
+            if not self.failed:
+                raise
+            return []
 
     def report(self) -> Report:
         steps = tuple(replace(result, index=index) for index, result in enumerate(self._results.values()))
@@ -150,7 +163,15 @@ class Comparison(Driver):
         agreed = self._quick and independent and plain and gap.within and gap.finite
         for row, twin in zip(pair, pair[::-1], strict=True):
             row.result = replace(row.result, drift=gap.error)
-            self._settle(row, Verdict(gap.error, gap.tolerance, f"{twin.party.label} plan") if agreed else None)
+            verdict = Verdict(gap.error, gap.tolerance, f"{twin.party.label} plan")
+            if not agreed and self._is_bystander(row.party) and gap.finite and gap.error <= advice.NOTABLE_DRIFT:
+                self._settle(row, replace(verdict, tolerance=advice.NOTABLE_DRIFT))
+            else:
+                self._settle(row, verdict if agreed else None)
+
+    def _is_bystander(self, party: _Party) -> bool:
+        """A quick check of halves is not worth the float32 kernels that the subject would need to check the other."""
+        return self._quick and party.side is not self._sides[0] and self._sides[0].options.precision != "f32"
 
     def _settle(self, row: _Row, verdict: Verdict | None = None) -> None:
         seen, party = row.seen, row.party

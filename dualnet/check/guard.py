@@ -37,6 +37,7 @@ class Guard:
         self._always = runner.selector.options.crosscheck == "always"
         self._record = Record(runner.selector.backend, model, program)
         self._warmed_up: WeakKeyDictionary[CompiledPlan, list[DeviceArray]] = WeakKeyDictionary()
+        self._own_side: Side | None = None
         self._kept_side: Side | None = None
         self.trusted: WeakSet[CompiledPlan] = WeakSet()
         self._lock = fork_safe_lock()
@@ -52,7 +53,7 @@ class Guard:
 
     def report(self, live: Mapping[str, Any]) -> Report:
         comparison = self._compare(self._other_side(keep=True))
-        self._runner.run(self._program, live, comparison)
+        comparison.run(self._runner, self._program, live)
         return comparison.report()
 
     def run_untrusted(self, watch: _Watch, plan: CompiledPlan, inputs: list[Memory], last: bool) -> Sequence[Any]:
@@ -62,37 +63,46 @@ class Guard:
         return plan.run(inputs) if outputs is None else outputs
 
     def _is_due(self, plan: CompiledPlan, live: Mapping[str, Any]) -> bool:
-        if plan in self._warmed_up:
-            tensors = list(_tensors(live))
-            if all(any(x is old for old in self._warmed_up[plan]) for x in tensors):
-                return False  # the very device arrays of the warm-up, which cannot have changed
-            return _exercises_kernels(tensors)
-        if plan in self.trusted or self._record.covers(plan):
-            self.trusted.add(plan)
-            return False
-        return True
+        tensors = list(_tensors(live))
+        if plan not in self._warmed_up:
+            if self._record.covers(plan):
+                self.trusted.add(plan)
+                return False
+            if not self._record.covers_warm_up(plan):
+                return True
+        elif all(any(x is old for old in self._warmed_up[plan]) for x in tensors):
+            return False  # the very device arrays of the warm-up, which cannot have changed
+        if _exercises_kernels(tensors):
+            return True
+        self._warmed_up[plan] = [x for x in tensors if isinstance(x, DeviceArray)]
+        return False
 
     def _check(self, watch: _Watch, plan: CompiledPlan, inputs: list[Memory], last: bool) -> Sequence[Any]:
         if watch.comparison is None:
             watch.other = self._other_side(keep=self._always)
             watch.comparison = self._compare(watch.other)
-        outputs = watch.comparison.run_plan(plan, inputs, last)
-        if watch.comparison.failed:
-            _object_to(watch.comparison.report())
-        if not self._always:
+        try:
+            outputs = watch.comparison.run_plan(plan, inputs, last)
+        finally:  # an error, such as an index out of range, may be the doing of a wrong step
+            if watch.comparison.failed:
+                _object_to(watch.comparison.report())
+        if self._always:
+            return outputs
+        if _exercises_kernels(list(_tensors(watch.live))):
             self._warmed_up.pop(plan, None)
-            if not _exercises_kernels(tensors := list(_tensors(watch.live))):
-                self._warmed_up[plan] = [x for x in tensors if isinstance(x, DeviceArray)]
-            else:
-                self.trusted.add(plan)
-                self._record.add(plan)
+            self._record.add(plan)
+            self.trusted.add(plan)
+        else:
+            self._record.add_warm_up(plan)
         return outputs
 
     def _compare(self, other: Side) -> Comparison:
         from dualnet.check.comparison import Comparison
         from dualnet.check.side import Side
 
-        return Comparison(Side(self._runner.selector), other, quick=True)
+        own = self._own_side or Side(self._runner.selector)
+        self._own_side = own if other is self._kept_side else None
+        return Comparison(own, other, quick=True)
 
     def _other_side(self, keep: bool) -> Side:
         """The CPU in f32, or for the CPU itself the reference."""
@@ -114,7 +124,7 @@ class Guard:
     def close(self) -> None:
         if self._kept_side is not None:
             self._kept_side.close()
-        self._kept_side = None
+        self._own_side = self._kept_side = None
 
 
 class _Watch(Driver):

@@ -31,6 +31,7 @@ class Record:
     def __init__(self, backend: Backend, model: Any, program: Program) -> None:
         self._backend, self._model, self._program = backend, model, program
         self._passed: set[str] = set()
+        self._warmed_up: set[str] = set()
 
     def covers(self, plan: CompiledPlan) -> bool:
         variants = _variants(plan)
@@ -43,6 +44,13 @@ class Record:
         self._passed |= variants
         key = self._key(plan)  # if two processes race, one's entries are lost, which costs it another check
         cache.store(_KIND, key, " ".join(sorted(variants | _load(key))).encode())
+
+    def covers_warm_up(self, plan: CompiledPlan) -> bool:
+        return _variants(plan) <= self._passed | self._warmed_up
+
+    def add_warm_up(self, plan: CompiledPlan) -> None:
+        """A pass on constant inputs, which excuses only further runs on such inputs, and only in this network."""
+        self._warmed_up |= _variants(plan)
 
     def _key(self, plan: CompiledPlan) -> str:
         model = self._file_digest if isinstance(self._model, Source) else _graph_digest(plan.traced)

@@ -60,8 +60,8 @@ def crosscheck(
     with ExitStack() as stack:
         subject, *others = (stack.enter_context(closing(Side(Selector(side)))) for side in ours)
         comparison = Comparison(subject, others[0]) if others else peer.PeerComparison(subject, model)
-        results = Runner(subject.selector).run(program, live, comparison)
-        if not isinstance(comparison, peer.PeerComparison):
+        results = comparison.run(Runner(subject.selector), program, live)
+        if not results or not isinstance(comparison, peer.PeerComparison):
             return comparison.report()
         outputs = dict(zip(program.outputs, map(fetch, results), strict=True))
         return comparison.report_against_peer({name: fetch(x) for name, x in fed.items() if x is not None}, outputs)

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 from collections import Counter, defaultdict
 from collections.abc import Generator, Iterator, Sequence
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass
 
 import numpy as np
 
 from dualnet.backend import Kernel
 from dualnet.check import gaps, symptoms
+from dualnet.errors import InputError
 from dualnet.graph import Node, Value, evaluate
 from dualnet.ops.movement import Reshape, Transpose, is_structural
 from dualnet.plan import CompiledPlan, Stage
@@ -72,23 +74,32 @@ def boundaries(plan: CompiledPlan) -> dict[Node, Boundary]:
 class Walk:
     def __init__(self, plan: CompiledPlan, inputs: Sequence[Memory]) -> None:
         self._runs: list[tuple[Stage, list[Memory], list[Memory]]] = []
-        self.outputs = plan.run(inputs, self._record)
+        self.outputs: list[Memory] = []
         """The results of the ordinary run."""
+        self.error: InputError | None = None
+        """What stopped it, such as an index out of range. A wrong step may be the cause, so the walk goes that far."""
         self.unrepeated: list[tuple[Node, str]] = []
         """After `steps`: the last step behind each output that the ordinary run did not match, and how it differs."""
+        try:
+            self.outputs = plan.run(inputs, self._record)
+        except InputError as error:
+            self.error = error
 
     def _record(self, stage: Stage, inputs: list[Memory]) -> list[Memory]:
-        outputs = stage.executable.run(inputs)
+        outputs: list[Memory] = []
         self._runs.append((stage, inputs, outputs))
+        outputs += stage.executable.run(inputs)
         return outputs
 
     def steps(self) -> Generator[Seen, None, None]:
         for stage, inputs, outputs in self._runs:
             ledger = _Ledger(stage, inputs)
             observed = stage.executable.observe(inputs)
-            for (node, kernel), (read, written) in zip(stage.executable.steps, observed, strict=True):
-                yield Seen(stage, node, kernel, read, written, ledger.enter(node, read, written))
-            self.unrepeated += ledger.compare_outputs(outputs)
+            with suppress(InputError) if self.error else nullcontext():
+                for (node, kernel), (read, written) in zip(stage.executable.steps, observed, strict=True):
+                    yield Seen(stage, node, kernel, read, written, ledger.enter(node, read, written))
+            if outputs:
+                self.unrepeated += ledger.compare_outputs(outputs)
 
 
 class _Ledger:

@@ -102,6 +102,37 @@ def test_a_warm_up_records_no_pass(checks, passes, constant):
         net.run(feeds)
 
 
+def test_warming_up_many_shapes_costs_one_check(checks):
+    net = dn.load(any_batch(), backend="double")
+    for batch in (1, 2, 3, 2):
+        net.run({"x": np.zeros((batch, 12), np.float32)})
+    assert len(checks) == 1
+    net.run({"x": normal(3, 12)})
+    assert len(checks) == 2
+
+
+def test_a_wrong_index_is_blamed_on_the_step_that_computed_it(double):
+    nodes = [
+        helper.make_node("ArgMax", ["x"], ["best"], "best", axis=1),
+        helper.make_node("Gather", ["x", "best"], ["y"], "pick", axis=1),
+    ]
+    model, feeds = model_of(nodes), {"x": normal(2, 12)}
+    double.faults["best"] = lambda y: y + 100
+    assert dn.crosscheck(model, feeds, ("reference", "double")).first.nodes == ("best",)
+    with pytest.raises(dn.CrosscheckError, match="double is wrong at 'best'"):
+        dn.load(model, backend="double").run(feeds)
+
+
+def test_a_wrong_index_that_was_fed_is_the_users_error():
+    nodes = [
+        helper.make_node("Cast", ["x"], ["at"], to=TensorProto.INT64),
+        helper.make_node("Gather", ["x", "at"], ["y"], "pick", axis=1),
+    ]
+    with pytest.raises(dn.DualnetError, match=r"'pick'.*outside the range") as raised:
+        dn.load(model_of(nodes), backend="double").run({"x": normal(2, 12) * 100})
+    assert not isinstance(raised.value, dn.CrosscheckError)
+
+
 def test_threads_that_start_together_share_one_check(checks):
     topology, feeds = chain()
     net = dn.Network(topology, backend="double")
@@ -159,3 +190,13 @@ def test_a_heavy_step_that_is_wrong_is_convicted_by_the_reference(double):
     double.faults["conv2"] = lambda y: y * 1.001
     report = dn.crosscheck(*chain((1, 1), features=32, size=40), ("cpu", "double"))
     assert [(step.side, step.nodes[0], step.judge) for step in report.faults] == [("double", "conv2", "float64")]
+
+
+def test_inner_tensors_that_are_asked_for_are_checked_and_right(native_backend):
+    topology, feeds = chain((1, 1))
+    want = dn.Network(topology, backend="reference", debug=True).run(feeds)
+    assert {"conv1", "relu1", "conv2", "relu2"} <= set(want)
+    for options in ({"debug": True}, {"outputs": ["conv2", "relu1"]}):
+        got = dn.Network(topology, backend=native_backend, crosscheck="always", **options).run(feeds)
+        assert list(got) == options.get("outputs", list(want))
+        assert all(np.allclose(got[name], want[name], atol=1e-5) for name in got)
