@@ -56,7 +56,7 @@ class ClusterNetwork:
             self._recipe = self._client.submit(bytes, recipe, key=f"dualnet-model-{self._key}")
 
     def map(self, batches: Iterable[Mapping[str, Any]], progress: bool = True) -> Iterator[_Arrays]:
-        """Each batch's outputs, in the order of the batches. Only a few are read ahead, so the stream may be endless."""
+        """Each batch's outputs, in the order of the batches. Few are read ahead, so the stream may be endless."""
         total = len(batches) if isinstance(batches, Sized) else None
         ahead = _BATCHES_PER_THREAD * max(sum(self._client.nthreads().values()), 1)
         submitted = (self._submit(self._task(_snapshot(batch))) for batch in batches)

@@ -12,6 +12,8 @@ from google.protobuf.message import Message
 _INTEGERS = [0, 1, -1, 2, -2, 3, 5, 7, 16, 17, 100, 255, 4096, 65537, 2**30, 2**31 - 1, -(2**31), 2**40, 2**63 - 1]
 _FLOATS = [0.0, -1.0, 0.5, 3.0, 1e-30, 1e9, 3e38, float("inf"), float("nan")]
 _TEXTS = ["", "x", "y", "a", "../up", "\0", "%s{0}\n\"';", "linear", "Add", "Reshape", "Loop", "x" * 300]
+_NUMERIC_FIELDS = {"i", "ints", "f", "raw_data", "dims", "dim_value", "elem_type", "op_type", "version"}
+"""A change to any other field of an ONNX model seldom gets past the first checks."""
 
 
 def of_bytes(content, rng):
@@ -63,11 +65,11 @@ def _places(tree):
             yield from _places(items[key])
 
 
-def of_tree(tree, rng, any_type=False):
-    """A copy with a few entries changed, dropped or repeated."""
+def of_tree(tree, rng, any_type=False, focus=lambda tree: tree):
+    """A copy with a few entries of the part in focus changed, dropped or repeated."""
     tree = copy.deepcopy(tree)
     for _ in range(rng.choice([1, 1, 2, 3])):
-        places = list(_places(tree))
+        places = list(_places(focus(tree)))
         (container, key), values = rng.choice(places), [container[key] for container, key in places]
         value = container[key]
         if any_type and rng.random() < 0.2:
@@ -94,7 +96,9 @@ def of_message(message, rng):
     message = copy.deepcopy(message)
     for _ in range(rng.choice([1, 1, 2, 3])):
         fields = list(_fields(message))
-        (owner, name), values = rng.choice(fields), [getattr(*field) for field in fields]
+        numeric = [(owner, name) for owner, name in fields if name in _NUMERIC_FIELDS]
+        owner, name = rng.choice(numeric if numeric and rng.random() < 0.6 else fields)
+        values = [getattr(*field) for field in fields]
         values += [item for value in values if hasattr(value, "extend") for item in value]
         value = getattr(owner, name)
         if isinstance(value, Message) or rng.random() < 0.1:

@@ -68,6 +68,7 @@ class Tflite:
             test_control_flow.composite(),
             test_control_flow.loop(test_control_flow.counted),
             test_control_flow.loop(test_control_flow.until_large),
+            test_control_flow.streaming(),
             test_larq.chain()[0],
             test_mediapipe.pool_and_unpool(),
             test_mediapipe.transform_tensor(),
@@ -81,8 +82,14 @@ class Tflite:
         return seed.content()
 
     def bend(self, seed, rng):
+        def operands(model):
+            """What reaches a lowering: options, constants and shapes."""
+            graphs = model.subgraphs
+            options = [operator.builtinOptions for graph in graphs for operator in graph.operators]
+            return [*options, *model.buffers, *(tensor.shape for graph in graphs for tensor in graph.tensors)]
+
         bent = copy.copy(seed)
-        bent.model = mutations.of_tree(seed.model, rng)
+        bent.model = mutations.of_tree(seed.model, rng, focus=rng.choice([operands, lambda model: model]))
         for code in rng.sample(bent.model.operatorCodes, rng.random() < 0.15):  # another op on the same operands
             code.builtinCode, code.deprecatedBuiltinCode = rng.randrange(162), 0
         for buffer in bent.model.buffers:

@@ -159,6 +159,7 @@ def setting(owner, **values):
         (single("RANGE", [0.0, 1e30, 1.0]), "above the limit"),
         (single("TILE", [fed((3, 3)), i32(2**30, 2**30)]), "above the limit"),
         (single("LceQuantize", [fed((3,))], b"\x01\x02\x03", "int32"), "not a FlexBuffers map"),
+        (single("LceQuantize", [fed((3,))], b"a\0\1\3\1\1\1\7\x11\2\x24\1", "int32"), "not a FlexBuffers map"),
     ],
 )
 def test_a_damaged_file_is_refused_at_load(file, fault):

@@ -115,5 +115,5 @@ def read_flex_map(content: bytes) -> dict[str, Any] | None:
     try:
         root = flexbuffers.GetRoot(content)
         return convert(root, 0) if root.IsMap else None
-    except (ArithmeticError, LookupError, TypeError, ValueError, struct.error):
+    except (ArithmeticError, AssertionError, LookupError, TypeError, ValueError, struct.error):
         return None

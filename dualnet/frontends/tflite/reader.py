@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from functools import partial
 from typing import Any
@@ -10,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from dualnet.constant import Constant
-from dualnet.errors import InputError, UnsupportedError, blaming
+from dualnet.errors import DualnetWarning, InputError, UnsupportedError, blaming
 from dualnet.frontends.refusal import Missing
 from dualnet.frontends.tflite import schema, weights
 from dualnet.frontends.tflite.attributes import INT, UNREAD, builtin, free_form
@@ -19,8 +20,10 @@ from dualnet.frontends.tflite.lowerings import LOWERINGS
 from dualnet.frontends.tflite.model import Model, Operator, Signature, Subgraph, Tensor, parse, pick
 from dualnet.frontends.tflite.quantization import Quantization, read_quantization
 from dualnet.frontends.tflite.registry import Lowering, Node, require
+from dualnet.frontends.tflite.variables import NEXT, with_explicit_state
 from dualnet.options import Options
 from dualnet.program import RANDOM_STATE, Block, Branch, Control, Lower, Port, Program, Statement, rename
+from dualnet.text import printable
 
 CALLERS = {
     "IF": builtin(92, then=INT, otherwise=INT),
@@ -51,7 +54,7 @@ class _Reader:
         self._open_loops = 0
 
     def program(self) -> Program:
-        entry = self._entry()
+        entry, state = with_explicit_state(self._model, self._entry())
         graph = entry.subgraph
         self._limits.check("nodes", self._extent(graph, ())[0], "the number of operators, with calls expanded")
         inputs = {self._unique(name): tensor for name, tensor in entry.inputs.items()}
@@ -63,11 +66,19 @@ class _Reader:
             if tensor.type not in schema.PLAIN_TYPES:
                 self._missing.add(f"inputs and outputs of type {tensor.type}", name)
         self._missing.refuse()
+        self._constants |= {name: weights.load(tensor, self._limits) for name, tensor in state.items()}
+        if state:
+            warnings.warn(
+                f"the model keeps state, but a network does not: feed each output 'NAME{NEXT}' to the next run as "
+                f"'NAME', or every run starts afresh. The names are {printable(', '.join(state))}",
+                DualnetWarning,
+                stacklevel=2,
+            )
         return Program(
             block.statements,
             block.results,
             self._constants,
-            {name: Port(name, tensor.dtype, tensor.signature) for name, tensor in inputs.items()},
+            {name: Port(name, x.dtype, x.signature, optional=name in state) for name, x in inputs.items()},
             {name: Port(name, tensor.dtype, tensor.signature) for name, tensor in outputs.items()},
             random=self._random,
             metadata={"description": self._model.description},
@@ -102,6 +113,10 @@ class _Reader:
         require(graph not in callers, "a subgraph calls itself")
         self._limits.check("nesting", len(callers), "the depth of subgraphs")
         if graph not in self._extents:
+            if callers and any(operator.kind == "ASSIGN_VARIABLE" for operator in graph.operators):
+                self._missing.add(
+                    "ASSIGN_VARIABLE in a branch or a loop", f"subgraph {self._model.subgraphs.index(graph)}"
+                )
             called = (body for operator in graph.operators for body in self._bodies(operator).values())
             inner = [self._extent(body, (*callers, graph)) for body in called]
             count, depth = sum(count for count, _ in inner), max((depth + 1 for _, depth in inner), default=0)

@@ -168,9 +168,9 @@ def change_quantization(b: Builder, node: Node, x: Value) -> Value:
     return b.cast(real, F32 if node.kind == "QUANTIZE" else node.dtype())
 
 
-@lowers("DENSIFY", mode="stored")
-def densify(b: Builder, node: Node, x: Value) -> Value:
-    """Sparse constants are dense by the time that they are read."""
+@lowers("DENSIFY READ_VARIABLE", mode="stored")
+def identity(b: Builder, node: Node, x: Value) -> Value:
+    """By now a sparse constant is dense, and a variable has been replaced by its value."""
     return x
 
 
