@@ -18,7 +18,6 @@ from dualnet.ops.reduction import Softmax
 from dualnet.reference import Reference
 
 BY_NAME = {case.name: case for case in CASES}
-each_case = pytest.mark.parametrize("name", BY_NAME)
 
 
 @functools.cache
@@ -26,7 +25,8 @@ def outcome(name, backend):
     return check(BY_NAME[name], backend=backend)
 
 
-@each_case
+@pytest.mark.parametrize("name", BY_NAME)
+@pytest.mark.usefixtures("guard_regions")
 def test_case_passes_on_the_backends_own_kernels(name, native_backend):
     result = outcome(name, native_backend)
     assert result.problem is None

@@ -53,6 +53,5 @@ def _select_boxes(task: Task, target: Target) -> Iterator[Launch]:
     launch.read("boxes", boxes, [[0], [1], [2]])
     launch.write("rows", rows, [[0], [1], [2]])
     launch.pointer("struck", temporary(scores.shape, np.dtype(np.uint8)), writes=True)
-    launch.sizes(lines=batch, length=size, team=target.group, spacing=1)
-    launch.sizes(candidates=op.candidates, places=op.count, threshold=float(op.threshold))
+    launch.sizes(length=size, candidates=op.candidates, places=op.count, threshold=float(op.threshold))
     yield launch.over_groups(batch, target.group)

@@ -1,16 +1,24 @@
-#include "team.cl"
-
 // A work-group serves one image, and never sorts. In each round it finds the best box that still stands, counts the
 // boxes that rank above it to see whether it is a candidate, and strikes out those that it overlaps.
 
 #pragma OPENCL FP_CONTRACT OFF  // the op's definition rounds every product
 #define NO_BOX LONG_MIN
-#define EACH_BOX(i) for (int i = team.member; i < n.length; i += GROUP)
+#define EACH_BOX(i) for (int i = get_local_id(0); i < n.length; i += GROUP)
 #define BOX(i) \
     (float4)(boxes_load(image, i, 0), boxes_load(image, i, 1), boxes_load(image, i, 2), boxes_load(image, i, 3))
 
-TEAM_FUNCTION(team_best, long, max(a, b))
-TEAM_FUNCTION(team_sum, long, a + b)
+// The sum or the largest of all work-items' values.
+INLINE long combine(local long *shared, long value, bool sum) {
+    int item = get_local_id(0);
+    shared[item] = value;
+    sync_group();
+    for (int reach = GROUP / 2; reach > 0; reach /= 2) {
+        if (item < reach)
+            shared[item] = sum ? shared[item] + shared[item + reach] : max(shared[item], shared[item + reach]);
+        sync_group();
+    }
+    return shared[0];
+}
 
 // Larger for a better score, and of equal scores for the earlier box.
 INLINE long key_of(float score, int index) {
@@ -28,16 +36,15 @@ INLINE bool overlap(float4 a, float4 b, float threshold) {
 
 KERNEL(select_boxes) {
     local long keys[GROUP], counts[GROUP];  // each is read between the other's barriers
-    Team team = my_team(n);
-    int image = team.line;
-    global uchar *is_struck = struck + image * n.length;  // a member touches only the flags of its own boxes
+    int image = get_group_id(0);
+    global uchar *is_struck = struck + image * n.length;  // a work-item touches only the flags of its own boxes
     long own_best = NO_BOX;
     EACH_BOX(i) {
         is_struck[i] = 0;
         own_best = max(own_best, key_of(scores_load(image, i), i));
     }
     for (int row = 0; row < n.places; row++) {
-        long best = team_best(n, team, keys, own_best), above = 0;
+        long best = combine(keys, own_best, false), above = 0;
         int chosen = best == NO_BOX ? 0 : ~(uint)best;
         float4 box = BOX(chosen);
         own_best = NO_BOX;
@@ -48,9 +55,9 @@ KERNEL(select_boxes) {
             if (i == chosen || overlap(box, BOX(i), n.threshold)) is_struck[i] = 1;
             else own_best = max(own_best, key);
         }
-        bool kept = team_sum(n, team, counts, above) < n.candidates && best != NO_BOX;
+        bool kept = combine(counts, above, true) < n.candidates && best != NO_BOX;
         if (!kept) own_best = NO_BOX;
-        if (team.member == 0) {
+        if (get_local_id(0) == 0) {
             rows_store(kept ? image : -1, image, row, 0);
             for (int corner = 0; corner < 4; corner++)
                 rows_store(kept ? lane_of(box, corner) : 0, image, row, corner + 1);

@@ -1,0 +1,1 @@
+from cpu.conftest import guard_regions  # noqa: F401
