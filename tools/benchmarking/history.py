@@ -58,7 +58,8 @@ def record(tree: Tree, folder: Path, pattern: str, quick: bool = False) -> list[
     results = Results(description | {"python": python}, {}, tree.commit, 1000 * tree.seconds, python, f"py{python}", {})
     results.load_data(config.results_dir)
     log.set_nitems(len(benchmarks))
-    run_benchmarks(benchmarks, environment, results, show_stderr=False, quick=quick, launch_method="auto")
+    launch = "forkserver" if sys.platform == "linux" else "spawn"  # forking spares each case the imports
+    run_benchmarks(benchmarks, environment, results, quick=quick, launch_method=launch)
     benchmarks.save()
     results.save(config.results_dir)
     util.write_json(str(folder / description["machine"] / "machine.json"), description, Machine.api_version)
