@@ -3,9 +3,9 @@
     @op("LeakyRelu")
     def leaky_relu(b: Builder, x: Value, *, alpha: float = 0.01) -> Value: ...
 
-Positional parameters are the inputs, optional if they have a default. Keyword-only ones are the attributes: a node's
-attribute that is not among them, or a value outside a `Literal`, is refused at load. The keywords in `Context` tell a
-function about its node instead.
+Positional parameters are the inputs, optional if they have a default and refused if their type is None. Keyword-only
+ones are the attributes: one that is not among them, or a value outside a `Literal`, is refused at load. The keywords
+in `Context` tell a function about its node instead.
 """
 
 from __future__ import annotations
@@ -100,6 +100,11 @@ class Operator:
         for index, (parameter, kinds) in enumerate(list(signature.inputs.items())[: signature.required_inputs]):
             if index >= len(names) or not (names[index] or isinstance(None, kinds)):
                 raise ModelError(f"its input {parameter!r} is missing")
+        parameters = list(signature.inputs.items())
+        for index, name in enumerate(names):
+            parameter, kinds = parameters[min(index, len(parameters) - 1)]
+            if name and kinds == (NoneType,):
+                raise UnsupportedError(f"the input {parameter}")
 
     def attribute(self, name: str, value: Any) -> Any:
         """The value as the function declares it."""
@@ -108,8 +113,10 @@ class Operator:
         for kind in _alternatives(self.signature.attributes[name]):
             if get_origin(kind) is Literal:
                 return _choose(name, value, get_args(kind))
-            if kind in (bool, float, np.dtype) and isinstance(value, int):
-                return native(value) if kind is np.dtype else kind(value)
+            if kind is bool:  # engines differ on what other numbers mean
+                return bool(_choose(name, value, (0, 1)))
+            if kind in (float, np.dtype) and isinstance(value, int):
+                return native(value) if kind is np.dtype else float(value)
             if get_origin(kind) is tuple and isinstance(value, tuple):
                 if get_origin(element := get_args(kind)[0]) is Literal:
                     return tuple(_choose(name, item, get_args(element)) for item in value)

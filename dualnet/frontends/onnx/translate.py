@@ -179,7 +179,8 @@ class Translator:
         inputs, stream = site.inputs, 0
         if "stream" in operator.signature.context:
             inputs, stream, self.random = (RANDOM_STATE, *inputs), next(self._streams), True
-        operator.check_inputs(inputs)
+        with self.noting(site.name, f" of {site.kind}"):
+            operator.check_inputs(inputs)
         if not operator.reads_narrow:
             self._check_not_narrow(site)
         elif site.kind == "QuantizeLinear":

@@ -17,5 +17,6 @@ from dualnet.frontends.onnx.ops import (  # noqa: F401
     sequences,
     shapes,
     signal,
+    transformers,
     windows,
 )

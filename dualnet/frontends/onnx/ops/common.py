@@ -18,7 +18,7 @@ def require(holds: object, problem: str) -> None:
 
 
 def read_ints(b: Builder, value: Value) -> Ints:
-    if value.dtype.kind not in "iu" or value.rank > 1 or value.size > _MAX_LIST:
+    if value.dtype.kind not in "iu" or value.size != max(value.shape, default=1) or value.size > _MAX_LIST:
         raise ModelError(f"{value.name!r} must be a list of whole numbers, but is {value}")
     return tuple(b.read(value).ravel().tolist())
 

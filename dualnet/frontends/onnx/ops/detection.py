@@ -32,6 +32,7 @@ def non_max_suppression(
 ) -> tuple[np.ndarray]:
     fits = scores.ndim == 3 and boxes.shape == (len(scores), scores.shape[2], 4)
     require(fits, f"boxes of shape {boxes.shape} do not suit scores of shape {scores.shape}")
+    require(all(x is None or x.size == 1 for x in (most, overlap_limit, least_score)), "each limit must be one number")
     count, limit = (0 if given is None else given.item() for given in (most, overlap_limit))
     require(0 <= limit <= 1, f"its IoU threshold must be from 0 to 1, not {limit}")
     first, second = boxes[..., :2].astype(F32), boxes[..., 2:].astype(F32)

@@ -120,7 +120,7 @@ def _pool(mode: str, x: Value, window: Window, ceil_mode: bool) -> Pool:
         room = n + before + after - span
         count = (-(-room // step) if ceil_mode else room // step) + 1
         size.append(count - (ceil_mode and (count - 1) * step >= n + before))  # no window starts beyond the image
-    require(min(size) > 0 or not x.size, f"the window {list(window.span)} is larger than the padded input {x}")
+    require(min(size) >= 0 or not x.size, f"the window {list(window.span)} is larger than the padded input {x}")
     return Pool(mode, window, tuple(max(count, 0) for count in size))
 
 

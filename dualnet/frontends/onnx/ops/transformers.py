@@ -1,0 +1,124 @@
+"""The fused ops that ONNX Runtime's optimiser writes into encoders. Its key-value caches are refused."""
+
+from __future__ import annotations
+
+from typing import Literal
+
+from dualnet.builder import Builder
+from dualnet.expr import I32, where
+from dualnet.frontends.lowerings import iota
+from dualnet.frontends.onnx.ops.common import keeping_shape, require, require_rank
+from dualnet.frontends.onnx.ops.normalization import layer_norm
+from dualnet.frontends.onnx.ops.shapes import cut
+from dualnet.frontends.onnx.registry import MICROSOFT, Ints, op
+from dualnet.graph import Value
+from dualnet.ops.matmul import Attention
+
+
+def _visible_keys(b: Builder, mask: Value, batch: int, count: int) -> Value:
+    """From a length for each sequence, or a flag for each key or for each pair of query and key."""
+    if mask.shape == (batch,):
+        return b.map("lt", iota(b, count), b.cast(b.reshape(mask, (batch, 1, 1, 1)), "int64"))
+    require(mask.rank in (2, 3), f"its mask must hold {batch} lengths, or flags on two or three axes, not {mask}")
+    return b.map("lt", 0, b.reshape(mask, (mask.shape[0], 1, *(1, *mask.shape[1:])[-2:])))
+
+
+def _attend(
+    b: Builder,
+    parts: list[Value],
+    mask: Value | None,
+    bias: Value | None,
+    heads: int,
+    scale: float,
+    penalty: float,
+    causal: bool,
+) -> Value:
+    for part in parts:
+        require_rank(part, 3, 3)
+        require(heads > 0 and part.shape[2] % heads == 0 < part.shape[2], f"{part} does not divide into {heads} heads")
+    queries, keys, values = (b.reshape(x, (*x.shape[:2], heads, x.shape[2] // heads)) for x in parts)
+    (batch, length, _, depth), count = queries.shape, keys.shape[1]
+    visible = mask and _visible_keys(b, mask, batch, count)
+    if causal:
+        earlier = b.map("le", iota(b, count), b.unsqueeze(iota(b, length), 1))
+        visible = b.map("and", visible, earlier) if visible else earlier
+    if visible:
+        penalties = b.cast(b.map(lambda seen: where(seen, 0, penalty), visible), queries.dtype)
+        bias = b.map("add", bias, penalties) if bias else penalties
+    operands = b.transpose(queries, (0, 2, 1, 3)), b.transpose(keys, (0, 2, 3, 1)), b.transpose(values, (0, 2, 1, 3))
+    y = b.add(Attention(scale or depth**-0.5), *operands, *filter(None, [bias]))
+    return b.reshape(b.transpose(y, (0, 2, 1, 3)), (batch, length, parts[2].shape[2]))
+
+
+@op("Attention", domain=MICROSOFT)
+def self_attention(
+    b: Builder,
+    x: Value,
+    weights: Value,
+    bias: Value | None = None,
+    mask: Value | None = None,
+    past: None = None,
+    attention_bias: Value | None = None,
+    past_length: None = None,
+    *,
+    num_heads: int,
+    do_rotary: Literal[0] = 0,
+    mask_filter_value: float = -1e4,
+    past_present_share_buffer: Literal[0] = 0,
+    qkv_hidden_sizes: Ints = (),
+    scale: float = 0.0,
+    unidirectional: bool = False,
+) -> Value:
+    projected = keeping_shape(b, "add", b.matmul(x, weights), bias)
+    require(len(qkv_hidden_sizes) in (0, 3), "qkv_hidden_sizes needs three numbers")
+    parts = cut(b, projected, -1, qkv_hidden_sizes or (weights.shape[-1] // 3,) * 3)
+    return _attend(b, parts, mask, attention_bias, num_heads, scale, mask_filter_value, unidirectional)
+
+
+@op("MultiHeadAttention", domain=MICROSOFT)
+def multi_head_attention(
+    b: Builder,
+    queries: Value,
+    keys: Value,
+    values: Value,
+    bias: Value | None = None,
+    mask: Value | None = None,
+    attention_bias: Value | None = None,
+    *past: None,
+    num_heads: int,
+    mask_filter_value: float = -1e4,
+    scale: float = 0.0,
+    unidirectional: bool = False,
+) -> Value:
+    parts = [queries, keys, values]
+    if bias:
+        offsets = cut(b, bias, 0, tuple(part.shape[-1] for part in parts))
+        parts = [b.map("add", part, offset) for part, offset in zip(parts, offsets, strict=True)]
+    return _attend(b, parts, mask, attention_bias, num_heads, scale, mask_filter_value, unidirectional)
+
+
+@op("EmbedLayerNormalization", domain=MICROSOFT)
+def embed(
+    b: Builder,
+    tokens: Value,
+    segments: Value | None,
+    token_table: Value,
+    position_table: Value,
+    segment_table: Value | None,
+    scale: Value,
+    offset: Value,
+    mask: Value | None = None,
+    positions: Value | None = None,
+    *,
+    epsilon: float = 1e-12,
+    mask_index_type: Literal[0, 1] = 1,
+) -> tuple[Value, ...]:
+    """Also gives each sequence's length, for `Attention`. Type 0 says that the model has no use for that."""
+    require_rank(tokens, 2, 2)
+    total = b.gather(token_table, tokens, 0)
+    total = keeping_shape(b, "add", total, b.gather(position_table, positions or iota(b, tokens.shape[1]), 0))
+    if segments and segment_table:
+        total = keeping_shape(b, "add", total, b.gather(segment_table, segments, 0))
+    flags = b.cast(b.map("eq", mask, 1), I32) if mask else b.broadcast(b.constant(0, I32), tokens.shape)
+    (y,) = layer_norm(b, total, scale, offset, epsilon=epsilon, outputs=1)
+    return y, b.reduce(flags, "sum", [1], keep_axes=False), total
