@@ -105,9 +105,10 @@ class BinaryLayer:
         shape = (len(rows), len(columns), conv.groups, planes, features + -features % multiple)
 
         def tabulate(filters: np.ndarray, *thresholds: np.ndarray) -> np.ndarray:
-            outside = (rows[:, None, :, None] | columns[None, :, None, :]).reshape(*shape[:2], -1)
             tap_sums = 2 * np.bitwise_count(filters).sum(3, np.int64) - conv.depth * conv.planes
-            padding = (conv.pad_value + 1) * np.tensordot(outside, tap_sums, (2, 2))
+            windows = tap_sums.reshape(conv.groups, features, *conv.window.size)
+            inside = (~rows @ windows @ ~columns.T).transpose(2, 3, 0, 1)
+            padding = (conv.pad_value + 1) * (tap_sums.sum(2) - inside)
             table = np.full(shape, NEVER, I32)
             table[..., :features] = (fixed + share(filters) + padding)[:, :, :, None]
             for levels in thresholds:

@@ -36,5 +36,6 @@ def install(monkeypatch):
     read, start = sources.read, "KERNEL(binary_mma) {"
     kernel = read("binary_mma").replace(read("binary_warp"), WARP)
     kernel = kernel.replace(start, f"{start} local uint exchange[6 * GROUP];")
+    kernel = kernel.replace('_Pragma("unroll 9")', '_Pragma("unroll 1")')  # each barrier costs compile time
     monkeypatch.setattr(sources, "read", lambda name: kernel if name == "binary_mma" else read(name))
     monkeypatch.setattr(Target, "tensor_cores", True)

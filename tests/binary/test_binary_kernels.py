@@ -140,13 +140,13 @@ def test_any_split_between_threads(case, threads):
     ("case", "result", "only"),
     [
         (CASES["ragged"], "planar", "binary_mma_16"),
-        (CASES["odd words"], 2, "binary_mma_32"),
-        (CASES["whole words"], 1, "binary_mma_64"),
-        (CASES["long rows"], "interleaved", "binary_mma_16"),
-        (replace(CASES["strided"], planes=2), 1, "binary_mma_16"),
+        (CASES["odd words"], 2, "binary_mma_16"),
+        (replace(CASES["whole words"], size=(2, 2)), 1, "binary_mma_32"),
+        (Case(256, 70, size=(1, 2), stride=(2, 3), dilation=(1, 2)), "interleaved", "binary_mma_16"),
     ],
 )
 def test_tensor_cores(case, result, only, tensor_cores):
+    """Acted warps are slow to compile, so these few cases have each width of load. A GPU also runs all those above."""
     case.check(result, backend="opencl", only=only)
 
 

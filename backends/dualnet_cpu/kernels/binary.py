@@ -120,6 +120,8 @@ def binary_job(arguments: int, job: int, scratch: int) -> int:
 @family(BinaryConvToBits)
 def binary_convolution(node: Node, machine: Machine) -> Iterator[CpuKernel]:
     layer, pixels = BinaryLayer.of(node), node.output.size // node.output.shape[1]
+    if layer.conv.groups * ceil_div(layer.features, _MAX_JOB_FEATURES) > MAX_JOBS:
+        return
     methods = [_by_popcount(layer, machine, pixels)]
     if machine.target.shuffles_bytes and layer.taps * layer.tap_words * 4 <= lookup.MAX_FILTER_BYTES:
         methods.append(_by_lookup(layer, machine))

@@ -26,8 +26,7 @@ _PANEL = 64
 """The features that one warp takes through the tensor cores."""
 _WARPS = 4
 _MAX_MMA_WINDOW = 15
-"""A window's rows and columns share the bits of one word, with one to spare."""
-_NO_TAP = 1 << 31
+"""A window's rows and columns share the bits of one word, with a row to spare."""
 
 
 @family(PackBits)
@@ -76,7 +75,7 @@ def offer_convolution(node: Node, target: Target) -> Iterator[Variant]:
     # A larger tile reuses its weights more, which pays once there are enough tiles to keep every unit busy.
     if target.tensor_cores and layer.conv.groups == 1 and max(layer.conv.window.size) <= _MAX_MMA_WINDOW:
         warps_of_one_tile = ceil_div(pixels, 16) * ceil_div(layer.features, _PANEL) // target.compute_units
-        for tiles in (2, 4, 1) if warps_of_one_tile >= 16 else (1, 2, 4):
+        for tiles in (2, 1) if warps_of_one_tile >= 16 else (1, 2):
             yield variant(name=f"binary_mma_{16 * tiles}x{_PANEL}", emit=partial(_tensor_cores, tiles))
     items_of_one_row = pixels * layer.conv.groups * word_count(layer.features) // target.compute_units
     for rows in (2, 1) if items_of_one_row >= 1024 else (1, 2):
@@ -112,13 +111,12 @@ def _tensor_cores(tiles: int, task: Task, target: Target) -> Iterator[Launch]:
     rounds = ceil_div(filter_words, round_words)
 
     launch = Launch("binary_mma", target)
-    launch.define(TILES=tiles, PIECE=piece, WINDOW_Y=window.size[0], WINDOW_X=window.size[1])
+    launch.define(TILES=tiles, PIECE=piece, ROUNDS=rounds)
+    launch.define(TAP_WORDS=layer.tap_words, WINDOW_Y=window.size[0], WINDOW_X=window.size[1])
     _describe_layer(launch, task, layer, layer.biases(_less_own_bits, layer.conv.terms(), _PANEL))
     to_bits, shape = bool(layer.planes), (panels, rounds * round_words * _PANEL)
     fragments = partial(_fragments, round_words=round_words, to_bits=to_bits)
     launch.pointer("filters", packed(layer.filters(), ("binary_mma", round_words, to_bits), shape, U32, fragments))
-    launch.pointer("pieces", _uploaded(Constant.of(_pieces(layer, piece, rounds * round_words))))
-    launch.sizes(rounds=rounds)
     launch.divisors(panels=panels)
     yield launch.over_groups(ceil_div(_pixel_count(task.node), 16 * tiles * _WARPS) * panels, 32 * _WARPS)
 
@@ -135,16 +133,6 @@ def _fragments(filters: np.ndarray, round_words: int, to_bits: bool) -> np.ndarr
     split = rows.reshape(len(rows) // _PANEL, 4, 4, 2, 2, -1, 4, round_words // 8, 2)
     owner, vector = (1, 2) if to_bits else (2, 1)
     return split.transpose(0, 5, 7, vector, owner, 4, 6, 3, 8).reshape(len(split), -1)
-
-
-def _pieces(layer: BinaryLayer, piece: int, words: int) -> np.ndarray:
-    """For each run of `piece` words of a window, its offset from the corner and the bits of its row and column."""
-    window = layer.conv.window
-    i, j, word = np.indices((*window.size, layer.tap_words))[..., ::piece].reshape(3, -1)
-    offsets = (i * window.dilation[0] * layer.image[1] + j * window.dilation[1]) * layer.tap_words + word
-    table = np.full((words // piece, 2), (0, _NO_TAP), U32)
-    table[: len(offsets)] = np.stack([offsets, 1 << i | 1 << 16 + j], 1)
-    return table
 
 
 def _describe_layer(launch: Launch, task: Task, layer: BinaryLayer, biases: Constant) -> None:

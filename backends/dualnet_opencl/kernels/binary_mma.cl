@@ -2,41 +2,42 @@
 //
 // They are several times faster at AND than at XOR, so a sum is 4 * common bits - 2 * the window's set bits + a bias,
 // and a column of ones counts the window's bits. Packed images are so small that fragments come straight from the
-// cache, with no local memory and no barrier. A window is a list of `pieces` of PIECE adjacent words, which the four
+// cache, with no local memory and no barrier. A window is read in pieces of PIECE adjacent words, which the four
 // members of a quad take in turn; the weights are packed in whatever order that gives.
 #include "binary_layer.cl"
 #include "binary_warp.cl"
 
 #define ROWS (2 * TILES)
 #define DEPTH (PIECE == 4 ? 2 : 1)  // products that one round of loads feeds
-#define NO_TAP (1u << 31)
 
-// Bit i is set if row i of the window is outside the image, and bit 16 + j if its column j is.
+// Bit i is set if row i of the window is outside the image, and bit 16 + j if its column j is. The last round may run
+// past the window, so the rows below it count as outside.
 INLINE uint taps_outside(Sizes n, Window at) {
-    uint outside = NO_TAP;
+    uint outside = 0xffff >> WINDOW_Y << WINDOW_Y;
     UNROLL for (int i = 0; i < WINDOW_Y; i++) outside |= !within(at.top + i * n.dilation_y, n.height) << i;
     UNROLL for (int j = 0; j < WINDOW_X; j++) outside |= !within(at.left + j * n.dilation_x, n.width) << (16 + j);
     return outside;
 }
 
-// A piece is its offset from the window's corner, and the bits of `outside` that rule it out.
-INLINE void load_round(PARAMETERS, uint2 words[ROWS][DEPTH], const uint *corner, const uint *outside, int turn) {
-#if PIECE == 1
-    uint4 piece = ((global const uint4 *)pieces)[turn];
-#else
-    uint2 piece = ((global const uint2 *)pieces)[turn];
-#endif
-    UNROLL for (int r = 0; r < ROWS; r++) {
-        global const uint *from = input + (corner[r] + piece.x);
-        bool inside = !(outside[r] & piece.y);
+// Masking also puts the words into the registers that a product needs. After a conditional load, NVIDIA's assembler
+// moves them there again for every product.
+INLINE void load_round(PARAMETERS, uint2 words[ROWS][DEPTH], const uint *corner, const uint *outside, uint round) {
+    UNROLL for (uint part = 0; part < (PIECE == 1 ? 2 : 1); part++) {
+        uint word = (4 * round + (uint)get_local_id(0) % 4) * 2 * DEPTH + part, tap = word / TAP_WORDS;
+        uint i = min(tap / WINDOW_X, 15u), j = tap % WINDOW_X;
+        uint offset = (i * n.dilation_y * n.width + j * n.dilation_x) * TAP_WORDS + word % TAP_WORDS;
+        UNROLL for (int r = 0; r < ROWS; r++) {
+            uint mask = outside[r] & (1u << i | 1u << (16 + j)) ? 0 : ~0u;
+            global const uint *from = input + ((corner[r] + offset) & mask);
 #if PIECE == 4
-        uint4 four = inside ? *(global const uint4 *)from : (uint4)(0);
-        words[r][0] = four.lo, words[r][1] = four.hi;
+            uint4 four = *(global const uint4 *)from & mask;
+            words[r][0] = four.lo, words[r][1] = four.hi;
 #elif PIECE == 2
-        words[r][0] = inside ? *(global const uint2 *)from : (uint2)(0);
+            words[r][0] = *(global const uint2 *)from & mask;
 #else
-        words[r][0] = (uint2)(inside ? *from : 0, outside[r] & piece.w ? 0 : input[corner[r] + piece.z]);
+            words[r][0] = (uint2)(part ? words[r][0].x : *from & mask, *from & mask);
 #endif
+        }
     }
 }
 
@@ -45,14 +46,13 @@ KERNEL(binary_mma) {
     int block = get_group_id(0), panel = peel(&block, n.panels);
     int first = (block * (GROUP / 32) + get_local_id(0) / 32) * 8 * ROWS;
 
-    // Each lane locates one pixel in 32, and hands that to the quad which needs it.
+    // Each lane locates one pixel, and hands that to the quad which needs it.
+    Window at = window_of(n, first + lane);
     uint corner[ROWS], outside[ROWS], biases_at[ROWS];
     UNROLL for (int r = 0; r < ROWS; r++) {
-        Window at = window_of(n, first + r / 4 * 32 + lane);
-        int holder = r % 4 * 8 + quad;
-        corner[r] = from_lane(word_at(n, at.image, at.top, at.left), holder);
-        outside[r] = from_lane(taps_outside(n, at), holder);
-        biases_at[r] = BORDERED ? from_lane(at.biases_at, holder) : 0;
+        corner[r] = from_lane(word_at(n, at.image, at.top, at.left), 8 * r + quad);
+        outside[r] = from_lane(taps_outside(n, at), 8 * r + quad);
+        biases_at[r] = BORDERED ? from_lane(at.biases_at, 8 * r + quad) : 0;
     }
 
     int4 common[TILES][8], set[TILES];
@@ -60,13 +60,13 @@ KERNEL(binary_mma) {
         set[t] = 0;
         UNROLL for (int c = 0; c < 8; c++) common[t][c] = 0;
     }
-    global const uint4 *weights = (global const uint4 *)filters + panel * n.rounds * DEPTH * 128 + lane;
+    global const uint4 *weights = (global const uint4 *)filters + panel * (ROUNDS * DEPTH * 128) + lane;
     uint2 next[ROWS][DEPTH];
-    load_round(ARGUMENTS, next, corner, outside, member);
-    for (int round = 1; round <= n.rounds; round++) {
+    load_round(ARGUMENTS, next, corner, outside, 0);
+    _Pragma("unroll 9") for (int round = 0; round < ROUNDS; round++) {
         uint2 words[ROWS][DEPTH];
         UNROLL for (int r = 0; r < ROWS; r++) UNROLL for (int d = 0; d < DEPTH; d++) words[r][d] = next[r][d];
-        if (round < n.rounds) load_round(ARGUMENTS, next, corner, outside, 4 * round + member);
+        if (round + 1 < ROUNDS) load_round(ARGUMENTS, next, corner, outside, round + 1);
         UNROLL for (int d = 0; d < DEPTH; d++, weights += 128) {
             UNROLL for (int t = 0; t < TILES; t++)
                 set[t] = count_common(set[t], words[2 * t][d], words[2 * t + 1][d], (uint2)(~0u));
