@@ -54,7 +54,7 @@ def record(tree: Tree, folder: Path, pattern: str, quick: bool = False) -> list[
         raise BuildError(f"no benchmark matches {pattern!r}")
 
     log.info(f"Measuring {tree} on {description['machine']}; OpenCL: {description['opencl']}")
-    python = environment.python
+    python = "{}.{}".format(*sys.version_info)
     results = Results(description | {"python": python}, {}, tree.commit, 1000 * tree.seconds, python, f"py{python}", {})
     results.load_data(config.results_dir)
     log.set_nitems(len(benchmarks))

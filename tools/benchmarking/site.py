@@ -12,11 +12,11 @@ from pathlib import Path
 from benchmarking.trees import ROOT, BuildError
 
 HTML = ROOT / ".asv" / "html"
-_PACKAGES = {  # the packages that hold what asv's page links to, and where
+_PACKAGES = {  # the packages that hold what asv's page links to, and how those paths start
     "jquery@3.3.1": "dist",
-    "flot@0.8.3": "",
+    "flot@0.8.3": "jquery.flot",
     "flot-orderbars@1.0.0": "js",
-    "stupid-table-plugin@1.1.3": "",
+    "stupid-table-plugin@1.1.3": "stupidtable",
     "blueimp-md5@2.19.0": "js",
     "bootstrap@3.1.1": "dist",
 }
