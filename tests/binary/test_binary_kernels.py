@@ -248,3 +248,11 @@ def test_a_float_shortcut_fuses(precision, native_backend):
 def test_random_chains(seed, native_backend):
     m, result = random_chain(seed)
     m.check(result, backend=native_backend)
+
+
+def test_bits_are_packed_from_images_too():
+    m = Model((2, 8, 7, 7))
+    x = m("Conv", "x", m.rng.integers(-1, 2, (38, 8, 3, 3)) * 1.0)
+    x = m("Add", m.conv(m("Sign", x), 38, 38, pads=[1] * 4), x)
+    steps = m.check(m.conv(m.step(x), 38, 4), backend="opencl", storage="texture_2d")
+    assert [step.storage for step in steps if step.op == "PackBits"] == ["texture_2d", "buffer"]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -14,6 +15,7 @@ from dualnet.constant import Constant
 from dualnet.graph import Node
 from dualnet.layout import WORD_BITS
 from dualnet.ops.binary import U32, BinaryConv, BinaryConvToBits, PackBits, PoolBits, word_count
+from dualnet.ops.elementwise import unfuse
 from dualnet.schedule import Task
 from dualnet.strides import View
 from dualnet_opencl.kernels.windows import describe_window, over_pixels
@@ -33,6 +35,8 @@ _MAX_MMA_WINDOW = 15
 def offer_pack(node: Node, target: Target) -> Iterator[Variant]:
     if not all(bound.constant for bound in node.inputs[1:]):
         raise Refusal("packing bits needs constant bounds")
+    if (source := node.inputs[0].node) and isinstance(unfuse(source)[0], BinaryConv):  # which writes only buffers
+        target = replace(target, storage="buffer")
     yield Variant(name="binary_pack", emit=_pack, **placement(node, target, [None], PACKED))
 
 
