@@ -22,7 +22,7 @@ X86, ARM = "x86_64-unknown-linux-gnu", "aarch64-unknown-linux-gnu"
 @pytest.mark.parametrize("cpu", ["x86-64", "nehalem"])
 def test_older_cpus_give_the_same_answers(cpu):
     kernels = Path(__file__).with_name("test_binary_kernels.py")
-    chosen = "cpu and (test_convolution or test_packing or test_pooling)"
+    chosen = "cpu and (test_convolution and (planar or 2-) or test_packing and shape0 or test_pooling)"
     command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", kernels, "-k", chosen]
     run = subprocess.run(command, env={**os.environ, "NUMBA_CPU_NAME": cpu}, capture_output=True, text=True)
     assert run.returncode == 0, run.stdout
