@@ -41,11 +41,11 @@ def device_key(device: Device) -> str:
 
 
 def node_key(node: Node, options: Options) -> str:
-    """Of an epilogue only the large operands count: they cost bandwidth, while its arithmetic costs all kernels alike."""
+    """Of an epilogue only the large operands count: they cost bandwidth, and its arithmetic costs kernels alike."""
     core, inputs, _, operands = unfuse(node)
     tensors = [*inputs, *(x for x in operands if x.size == node.output.size), *node.outputs]
     types = [(x.shape, x.dtype.name, x.constant is not None) for x in tensors]
-    return cache.digest(core, types, options.storage, options.threads)[:16]
+    return cache.digest(core, types, options.storage, options.threads if options.backend == "cpu" else None)[:16]
 
 
 def read_tables(path: Path) -> Tables:

@@ -3,19 +3,20 @@
 Sizes sit beside the kernels' tiles and vectors rather than on them. The expected values are the ops' NumPy definitions.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from unittest import mock
 
 import numpy as np
 
 from dualnet import activations
 from dualnet.backend import Refusal
+from dualnet.expr import call
 from dualnet.ops.convolution import Conv, ConvTranspose
 from dualnet.ops.matmul import Attention, MatMul
 from dualnet.ops.pooling import Pool, Resample
 from dualnet.ops.reduction import ArgReduce, Normalize, Reduce, Softmax
 from dualnet.ops.window import Window
-from dualnet_opencl import OpenCL
+from dualnet_opencl import OpenCL, devices
 from graphs import assert_close, network, random
 
 
@@ -99,11 +100,12 @@ def joined_convolutions(b, x):
     return b.concat([joined, last], 1)
 
 
-PRODUCTS = {
+CASES = {
     "conv": conv((2, 24, 7, 6), 40, window(3, pad=1), residual=True),
     "conv_pointwise": conv((1, 136, 5, 7), 72, window(1)),
     "conv_odd_everything": conv((2, 7, 9, 8), 5, window((2, 3), (2, 1), (1, 2), (1, 2))),
     "conv_stem": conv((1, 3, 13, 12), 16, window(5, 2, 2)),
+    "conv_stem_odd_stride": conv((1, 1, 7, 9), 8, window(3, (2, 1), 1)),
     "conv_groups": conv((1, 16, 6, 5), 24, window(3, 2, 1), groups=2),
     "conv_live_weights": conv((1, 8, 5, 5), 6, window(2), live=True),
     "conv_in_a_concatenation": Case(joined_convolutions, [random((1, 8, 4, 5))]),
@@ -114,8 +116,6 @@ PRODUCTS = {
     "matmul_transposed": Case(
         lambda b, x, y: b.add(MatMul(), x, b.transpose(y, (0, 2, 1))), [random((2, 9, 24)), random((2, 16, 24))]
     ),
-}
-CASES = PRODUCTS | {
     "conv_narrow_groups": conv((1, 6, 5, 5), 9, window(3, pad=1), groups=3),
     "conv_integers": conv((1, 3, 5, 5), 5, window(2), dtype=np.int32),
     "conv_doubles": conv((1, 3, 5, 5), 5, window(2), dtype=np.float64),
@@ -125,6 +125,7 @@ CASES = PRODUCTS | {
     "depthwise_dilated": conv((1, 5, 9, 9), 5, window(3, 1, 6, 6), groups=5),
     "matmul_integers": one(MatMul(), (2, 5, 7), (7, 6), dtype=np.int32),
     "attention": attention(19, 70, 16, 16),
+    "attention_wide": attention(3, 35, 88, 96),
     "attention_masked": attention(5, 37, 10, 6, masked=True),
     "max_pool": pool("max", (2, 8, 7, 7), window(3, 2, 1), (4, 4)),
     "max_pool_integers": pool("max", (1, 5, 9, 6), window((4, 2), 2, 1, (2, 1)), (3, 4), np.int8),
@@ -141,6 +142,9 @@ CASES = PRODUCTS | {
     "softmax": one(Softmax(1), (3, 131)),
     "softmax_columns": one(Softmax(1), (2, 5, 9)),
     "layer_norm": Case(layer_norm, [random((2, 5, 96)) + 3]),
+    "layer_norm_ragged": Case(layer_norm, [random((5, 132))]),
+    "gelu": Case(lambda b, x: b.map(activations.gelu, x), [ramp(999) * 2]),
+    "swish": Case(lambda b, x: b.map(lambda v: v * call("logistic", v) / 3, x), [ramp(999) * 30]),
     "rms_norm": one(Normalize(1, 1e-3, centred=False), (3, 7)),
     "broadcast": Case(lambda b, x, y: b.map("mul", x, y), [random((2, 5, 3, 7)), random((5, 1, 7))]),
     "backwards_window": Case(backwards_window, [random((3, 6, 9))]),
@@ -154,6 +158,13 @@ CASES = PRODUCTS | {
     "pad": Case(lambda b, x: b.pad(x, (0, 1, 0, 2), (0, 0, 0, 3), -1.5), [random((2, 3, 4, 5))]),
     "pad_every_axis": Case(lambda b, x: b.pad(x, (1,) * 5, (0,) * 5, -7), [random((1, 2, 1, 2, 3), np.int64)]),
 }
+
+
+def as_a_gpu(monkeypatch, **capabilities):
+    """Write kernels for any device as for a GPU, which unrolls, prefetches and splits where a CPU does not."""
+    target_of = devices.target_of
+    changes = {"type": "gpu", "compute_units": 64, **capabilities}
+    monkeypatch.setattr(devices, "target_of", lambda *arguments: replace(target_of(*arguments), **changes))
 
 
 def offered(case, **options):

@@ -19,6 +19,7 @@ from dualnet_opencl import probe
 from dualnet_opencl.target import Target
 
 PROBE_SECONDS = 120
+_TOO_SLOW = "gave no answer"
 _INSTALL = (
     "install your GPU vendor's OpenCL driver, or for a CPU `apt install pocl-opencl-icd` "
     "or `pip install 'pyopencl[pocl]'`"
@@ -67,7 +68,7 @@ def _run_probe(*arguments: object) -> tuple[list[dict[str, Any]], str | None]:
         ending = f"crashed with signal {-code}" if code < 0 else f"failed with status {code}"
         death = f"{ending}{f' ({last_words})' if last_words else ''}" if code else None
     except subprocess.TimeoutExpired as expired:
-        output, death = expired.stdout or b"", f"gave no answer in {PROBE_SECONDS} s"
+        output, death = expired.stdout or b"", f"{_TOO_SLOW} in {PROBE_SECONDS} s"
     except OSError as error:
         output, death = b"", f"could not be probed, since Python did not start ({error})"
     lines = output.decode(errors="replace").splitlines()
@@ -114,7 +115,8 @@ def _trial(found: Found) -> tuple[tuple[str, ...], str | None]:
     if problems["buffer"]:
         return (), problems["buffer"]
     storages = tuple(storage for storage, problem in problems.items() if not problem)
-    disk_cache.store("opencl-devices", key, " ".join(storages).encode())
+    if not any(_TOO_SLOW in (problem or "") for problem in problems.values()):  # that may be the machine's load
+        disk_cache.store("opencl-devices", key, " ".join(storages).encode())
     return storages, None
 
 

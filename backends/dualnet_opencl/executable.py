@@ -63,10 +63,12 @@ class ClExecutable(Executable):
         self._tasks = schedule(graph, kernels, copier, resources.share_buffers).tasks
         self.steps = [(task.node, task.kernel) for task in self._tasks]
         self._launches: list[Launch] = []
+        self._launches_of: list[range] = []
         self._step_of: list[int] = []
         for step, task in enumerate(self._tasks):
             with blaming(task.node.op.label, ", ".join(task.node.sources)):
                 self._launches += cast(Variant, task.kernel).emit(task, resources.target)
+            self._launches_of.append(range(len(self._step_of), len(self._launches)))
             self._step_of += [step] * (len(self._launches) - len(self._step_of))
         arguments = [(i, k, view) for i, launch in enumerate(self._launches) for k, view in enumerate(launch.views)]
         self._ports = [(i, k, view.buffer) for i, k, view in arguments if view.buffer.role in ("input", "output")]
@@ -118,8 +120,8 @@ class ClExecutable(Executable):
         with driver_call("profiling a plan"), self._resources.workspaces.borrow() as workspace:
             table, queue = self._begin(workspace, inputs)[0].table, workspace.timing_queue
             events = self._run_watched(workspace, queue, table, range(len(self._launches)))
-            for step, event in zip(self._step_of, events, strict=True):
-                seconds[step] += (event.profile.end - event.profile.start) * 1e-9
+            for step, launches in enumerate(self._launches_of):  # the gaps between a step's launches count too
+                seconds[step] = (events[launches[-1]].profile.end - events[launches[0]].profile.start) * 1e-9
             failure = workspace.take_failure() if self._may_fail else None
         self._raise(failure)
         return seconds
@@ -139,8 +141,7 @@ class ClExecutable(Executable):
 
             for step, task in enumerate(self._tasks):
                 before = _read_inputs(task, read)
-                launches = [index for index, owner in enumerate(self._step_of) if owner == step]
-                self._run_watched(workspace, workspace.queue, binding.table, launches)
+                self._run_watched(workspace, workspace.queue, binding.table, self._launches_of[step])
                 self._raise(workspace.take_failure() if self._may_fail else None)
                 yield Observation(before, [read(view) for view in task.outputs])
 

@@ -84,7 +84,7 @@ class Launch:
 
     def pointer(self, name: str, view: View, writes: bool = False) -> None:
         """`NAME` points at the view's first element. It is a macro, so avoid names such as `x`."""
-        kind = f"global {'' if writes else 'const '}{stored_type(view.dtype)} *restrict"
+        kind = f"global {'' if writes else 'const '}{stored_type(view.dtype)} *"
         self._parameters.append((kind, f"{name}_memory"))
         self._defines.append(f"#define {name} ({name}_memory + n.{name}_offset)\n")
         self._offsets.append((len(self._words), view))
@@ -120,7 +120,7 @@ class Launch:
         types = tuple(view.dtype for view in result.operands)
         first = (step.dtype for step in expr.instructions if step.op == "operand" and step.value == 0)
         core = None if valueless else next(first, result.output.dtype)
-        quick = self.target.tensor_cores and result.output.dtype == F16
+        quick = self.target.ptx >= 80 and result.output.dtype == F16
         self._functions.append(render(expr.structure, types if core is None else (core, *types), quick))
         self._functions.append(finisher(types, core, result.output.dtype, len(groups), lanes))
 
@@ -150,6 +150,7 @@ class Launch:
         declarations = (
             f"typedef struct {{\n{''.join(self._fields)}    int step;\n}} Sizes;\n"
             f"#define PARAMETERS {', '.join(map(' '.join, parameters))}\n"
+            f"#define KERNEL_PARAMETERS {', '.join(map(' '.join, parameters)).replace('*', '*restrict')}\n"
             f"#define ARGUMENTS {', '.join(name for _, name in parameters)}\n{''.join(self._defines)}"
         )
         return target, sources.read("common"), declarations, *self._functions, self._body, sources.read(self.name)

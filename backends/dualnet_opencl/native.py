@@ -71,7 +71,8 @@ def _replay() -> Any:
 
 def _check(status: int, what: str) -> None:
     if status:
-        raise BackendError(f"the OpenCL driver failed while {what}: {cl.status_code.to_string(status, '%d')}")
+        codes: Any = cl.status_code
+        raise BackendError(f"the OpenCL driver failed while {what}: {codes.to_string(status, '%d')}")
 
 
 def _release(handles: list[int]) -> None:

@@ -31,7 +31,7 @@ class Programs:
         device = self._device
         self._identity = (device.platform.version, device.name, device.version, device.driver_version)
         # PoCL keeps a cache of its own, and compiles a program a second time when it is asked for the binary.
-        self._uses_disk = "PoCL" not in device.platform.version
+        self.uses_disk = "PoCL" not in device.platform.version
         self._builders = ThreadPoolExecutor(min(os.cpu_count() or 1, 16) if target.type == "gpu" else 1)
         self._builds: OrderedDict[_Key, Future[Any]] = OrderedDict()
         self._lock = threading.Lock()
@@ -69,7 +69,7 @@ class Programs:
         digest = cache.digest(self._identity, options, source)
         # pyopencl's public class adds a second cache, and warns whenever a compiler has anything to say.
         raw_program: Any = cl._cl._Program
-        if self._uses_disk and (binary := cache.load("opencl", digest)) is not None:
+        if self.uses_disk and (binary := cache.load("opencl", digest)) is not None:
             try:
                 program = raw_program(self._context, [self._device], [binary])
                 program._build(options)
@@ -86,7 +86,7 @@ class Programs:
             log = program.get_build_info(self._device, cl.program_build_info.LOG)
             raise BackendError(f"{self._device.name} cannot build the kernel {name}: {error}\n{log}") from None
         self.compiled += 1
-        if self._uses_disk:
+        if self.uses_disk:
             cache.store("opencl", digest, _binary(program))
         return program
 

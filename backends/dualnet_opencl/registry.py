@@ -50,20 +50,21 @@ def family(
 
     def register(offer: Offer) -> Offer:
         _registered.append(_Family(ops, offer, fuses, when, priority))
+        _serving.cache_clear()
         return offer
 
     return register
 
 
 @cache
-def _discover() -> None:
+def _serving(kind: type[Op]) -> list[_Family]:
     for module in pkgutil.iter_modules(kernels.__path__):
         importlib.import_module(f"{kernels.__name__}.{module.name}")
+    return sorted((one for one in _registered if issubclass(kind, one.ops)), key=lambda one: -one.priority)
 
 
 def families(op: Op) -> list[_Family]:
-    _discover()
-    return sorted((f for f in _registered if isinstance(op, f.ops) and f.when(op)), key=lambda f: -f.priority)
+    return [one for one in _serving(type(op)) if one.when(op)]
 
 
 def variants(node: Node, target: Target) -> Iterator[Variant]:
@@ -72,7 +73,8 @@ def variants(node: Node, target: Target) -> Iterator[Variant]:
     if any(value.size > MAX_ELEMENTS or value.nbytes > target.max_buffer_bytes for value in values):
         raise Refusal("a tensor is too large for one of the device's buffers, or for 32-bit indices")
     expr = core.expr if isinstance(core, Map) else epilogue
-    if not target.doubles and F64 in [x.dtype for x in (*values, *(expr.instructions if expr else ()))]:
+    types = [value.dtype for value in values] + [step.dtype for step in (expr.instructions if expr else ())]
+    if not target.doubles and F64 in types:
         raise Refusal("the device has no float64")
     reasons, offered = [], False
     for candidate in families(core):

@@ -89,7 +89,7 @@ class Runtime:
         self.programs = Programs(self.context, found.target)
         self.allocated = 0
         self._spares: dict[int, list[Allocation]] = defaultdict(list)
-        self._spare_bytes = 0
+        self.spare_bytes = 0
         self._queue = cl.CommandQueue(self.context)
         self._transferring = threading.Lock()
         self._staging = [self._pinned() for _ in range(2 if found.target.type == "gpu" else 0)]
@@ -97,30 +97,33 @@ class Runtime:
     def _pinned(self) -> np.ndarray:
         """Host memory that the device can reach by itself, which is many times faster to copy from."""
         buffer = cl.Buffer(self.context, cl.mem_flags.ALLOC_HOST_PTR, _STAGING_BYTES)
-        flags = cl.map_flags.READ | cl.map_flags.WRITE
-        return cl.enqueue_map_buffer(self._queue, buffer, flags, 0, (_STAGING_BYTES,), np.uint8)[0]
+        flags: Any = cl.map_flags.READ | cl.map_flags.WRITE
+        return cl.enqueue_map_buffer(self._queue, buffer, flags, 0, (_STAGING_BYTES,), np.dtype(np.uint8))[0]
+
+    def _spare_size(self, nbytes: int) -> int:
+        """Rounded up to three significant bits, so that tensors of changing shapes find spares."""
+        step = 1 << max(nbytes.bit_length() - 3, 8)
+        return min(max(-(-nbytes // step), 1) * step, max(nbytes, self.target.max_buffer_bytes))
 
     def borrow(self, nbytes: int) -> Allocation:
-        """Sizes are rounded up to three significant bits, so that tensors of changing shapes find spares."""
-        step = 1 << max(nbytes.bit_length() - 3, 8)
-        size = min(max(-(-nbytes // step), 1) * step, max(nbytes, self.target.max_buffer_bytes))
+        size = self._spare_size(nbytes)
         try:
             allocation = self._spares[size].pop()
         except IndexError:
             return Allocation(self, size)
-        self._spare_bytes -= size
+        self.spare_bytes -= size
         return allocation
 
     def give_back(self, allocation: Allocation) -> None:
         """Finalisers call this, so it must take no lock."""
-        if self._spare_bytes + allocation.nbytes > min(_MAX_SPARE_BYTES, self.target.memory_bytes // 16):
+        if self.spare_bytes + allocation.nbytes > min(_MAX_SPARE_BYTES, self.target.memory_bytes // 16):
             self.drop_spares()
         else:
-            self._spare_bytes += allocation.nbytes
+            self.spare_bytes += allocation.nbytes
             self._spares[allocation.nbytes].append(allocation)
 
     def drop_spares(self) -> None:
-        self._spares, self._spare_bytes = defaultdict(list), 0
+        self._spares, self.spare_bytes = defaultdict(list), 0
 
     def upload(self, array: np.ndarray) -> ClArray:
         with driver_call("uploading a tensor"):

@@ -1,4 +1,4 @@
-"""Moves reshapes to where they cost nothing. Exporters merge batch and heads, or batch and sequence, and then part them."""
+"""Moves reshapes to where they cost nothing. Exporters merge the batch with heads or positions, and part them again."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from dualnet.passes.rewrite import Rewriter, with_constant
 
 
 def split_before_transpose(b: Rewriter, node: Node) -> Value | None:
-    """A reshape that only splits axes moves in front of a transpose, where it cancels the merge that would be a copy."""
+    """A reshape that only splits axes moves in front of a transpose, where it cancels a merge that needs a copy."""
     moved = node.inputs[0]
     if not isinstance(node.op, Reshape) or not moved.node or not isinstance(transpose := moved.op, Transpose):
         return None
@@ -32,7 +32,7 @@ def split_before_transpose(b: Rewriter, node: Node) -> Value | None:
 
 
 def keep_rows_apart(b: Rewriter, node: Node) -> Value | None:
-    """`reshape(reshape(x) @ weights + bias)` multiplies in the result's shape, so that what follows can fuse with it."""
+    """`reshape(reshape(x) @ weights + bias)` multiplies in the result's shape, so that what follows can fuse."""
     flat = node.inputs[0]
     if not isinstance(node.op, Reshape) or flat.rank != 2 or node.output.rank <= 2 or b.uses[flat] != 1:
         return None

@@ -23,10 +23,10 @@ _MAX_REGISTERS = 192
 """The portable kernel keeps a query and its result in registers."""
 _MAX_MMA_SIZE = 128
 _KEYS_AT_ONCE = 8
-_GROUPS = ((32, 4), (32, 2), (32, 1), (16, 2))
+_GROUPS = ((32, 4), (32, 2), (16, 2))
 """A work-group's queries, and the work-items that share each."""
-_MMA_GROUPS = ((4, 64), (7, 64), (7, 32), (4, 32))
-"""Warps, and the keys in local memory at a time. Only the last leaves room for wide heads."""
+_MMA_GROUPS = ((4, 32), (7, 64))
+"""Warps, and the keys in local memory at a time. Only the first leaves room for wide heads."""
 _READS = [Arrangement(groups) for groups in (_BY_ROWS, _KEYS, _BY_ROWS)]
 
 
@@ -35,7 +35,7 @@ def offer(node: Node, target: Target) -> Iterator[Variant]:
     inputs = unfuse(node)[1]
     depth, width = inputs[0].shape[3], inputs[2].shape[3]
     if target.tensor_cores and all(x.dtype == F16 for x in inputs[:3]) and max(depth, width) <= _MAX_MMA_SIZE:
-        for warps, block in _MMA_GROUPS if max(depth, width) <= 64 else _MMA_GROUPS[-1:]:
+        for warps, block in _MMA_GROUPS if max(depth, width) <= 64 else _MMA_GROUPS[:1]:
             emit = partial(_on_tensor_cores, warps, block)
             yield Variant(name=f"attention_mma_{16 * warps}x{block}", reads=_READS, emit=emit)
     if depth + width > _MAX_REGISTERS or any(x.dtype == F64 for x in inputs):

@@ -14,7 +14,7 @@
 #else
 #define GPU_UNROLL _Pragma("unroll 1")  // what would cost a CPU's compiler seconds, and gain it nothing
 #endif
-#define KERNEL(name) kernel __attribute__((reqd_work_group_size(GROUP, 1, 1))) void name(PARAMETERS)
+#define KERNEL(name) kernel __attribute__((reqd_work_group_size(GROUP, 1, 1))) void name(KERNEL_PARAMETERS)
 #define sync_group() barrier(CLK_LOCAL_MEM_FENCE)
 #define fail() atomic_min(failure, n.step)
 

@@ -23,8 +23,10 @@ _VECTORS = 2
 @family(MatMul, fuses=True, priority=1)
 def offer_fully_connected(node: Node, target: Target) -> Iterator[Variant]:
     left, weights = unfuse(node)[1]
-    # On a CPU a sequence stays with the one tile however short it is, so that a new length compiles nothing.
-    few_rows = extent_of(node).rows <= _FEW_ROWS and (left.rank == 2 or target.type != "cpu")
+    # A sequence stays with the tiles however short it is, so that a new length compiles nothing. A GPU that decodes
+    # one token at a time gains too much for that.
+    decodes = left.shape[-2] == 1 and target.type != "cpu"
+    few_rows = extent_of(node).rows <= _FEW_ROWS and (left.rank == 2 or decodes)
     if multiplies_floats(node) and weights.constant and weights.rank == 2 and few_rows:
         yield Variant(name="fully_connected", emit=_fully_connected, **demands(node, target))
 

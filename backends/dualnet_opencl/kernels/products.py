@@ -103,7 +103,7 @@ def product_of(task: Task, target: Target) -> Product:
     (left, right), result, extent = task.inputs[:2], Result.of(task), extent_of(task.node)
     *outer, row, column = range(len(result.output.shape))
     if weights.rank > 2:
-        groups = (tuple(outer), (row,), (column,))
+        groups: Axes = (tuple(outer), (row,), (column,))
         left, right = (view.broadcast((*result.output.shape[:-2], *view.shape[-2:])) for view in (left, right))
         return Product(extent, Operand(left, groups), Operand(right, (groups[0], (column,), (row,))), result, groups)
     groups = ((), (*outer, row), (column,))

@@ -76,6 +76,8 @@ _HOPPER_TILES = (
     HopperTile(64, 64, 64, 128, busy_ns=2.7, alone_ns=4.6, stages=3),
     HopperTile(64, 64, 64, 128, busy_ns=3.3, alone_ns=1.3, stages=6, overlap=True),
     HopperTile(64, 32, 128, 128, busy_ns=2.4, alone_ns=1.8, stages=4),
+    HopperTile(64, 64, 128, 128, busy_ns=3.9, alone_ns=0.5, stages=6, overlap=True),
+    HopperTile(64, 128, 64, 128, busy_ns=5.5, alone_ns=0.5, stages=8, overlap=True),
 )
 
 

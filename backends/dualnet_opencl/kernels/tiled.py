@@ -31,6 +31,7 @@ class PortableTile(Tile):
 
 
 _TILES = (
+    PortableTile(32, 128, 16, 64, busy_ns=25.5, alone_ns=68, item_m=8),
     PortableTile(128, 64, 16, 128, busy_ns=51.3, alone_ns=61, item_m=8),
     PortableTile(64, 128, 16, 128, busy_ns=49.1, alone_ns=64, item_m=8),
     PortableTile(64, 64, 16, 64, busy_ns=24.8, alone_ns=68, item_m=8),

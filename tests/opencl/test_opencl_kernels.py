@@ -1,0 +1,156 @@
+"""Every kernel against the definition of its op. On an NVIDIA GPU that includes the tensor-core kernels."""
+
+import numpy as np
+import pytest
+
+import dualnet as dn
+from dualnet.ops.convolution import Conv
+from dualnet.ops.matmul import Attention, MatMul
+from dualnet.ops.pooling import Pool
+from dualnet.ops.reduction import ArgReduce, Normalize, Reduce, Softmax
+from graphs import compute, network, random
+from opencl_cases import CASES, Case, as_a_gpu, check, conv, offered, window
+
+IN_HALVES = "conv conv_odd_everything conv_stem dense_one_row depthwise attention_masked max_pool layer_norm gather pad"
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_the_default_kernel(name):
+    check(CASES[name])
+
+
+@pytest.mark.parametrize("name", IN_HALVES.split())
+def test_halves(name):
+    check(CASES[name], precision="f32_f16")
+
+
+def test_every_case_in_halves_on_a_gpu(opencl_device):
+    """Tensor cores take them there. Elsewhere they differ from floats only in the accessors, so one is enough."""
+    for case in CASES.values() if opencl_device.type == "gpu" else [CASES["gelu"]]:
+        check(case, precision="f16")
+
+
+@pytest.mark.parametrize("precision", ["f32", "f16"])
+@pytest.mark.parametrize("name", ["conv", "conv_stem", "dense", "depthwise", "attention", "layer_norm", "sum_rows"])
+def test_other_variants(opencl_device, name, precision):
+    """A CPU's compiler is slow, so there one of each kind must do. The test under Oclgrind takes all."""
+    names = offered(CASES[name], precision=precision)
+    if opencl_device.type != "gpu":
+        kinds = {("winograd" in k, "folded" in k, "split" in k, "x" in k): k for k in reversed(names)}
+        names = list(kinds.values()) if precision == "f32" else names[:1]
+    for kernel in names:
+        plan = check(CASES[name], kernel, precision=precision)
+        assert kernel in [step.kernel for step in plan.steps]
+
+
+@pytest.mark.parametrize("name", ["conv", "max_pool", "depthwise", "dense_one_row"])
+def test_the_code_for_gpus(monkeypatch, name):
+    as_a_gpu(monkeypatch)
+    check(CASES[name])
+
+
+def test_small_devices_get_kernels_within_their_limits(monkeypatch):
+    as_a_gpu(monkeypatch, max_group=64, local_bytes=16384, ptx=0, warpgroups=False)
+    assert offered(CASES["conv_stem"]) == ["conv_direct"]
+    check(CASES["conv_stem"])
+    check(CASES["softmax"])
+
+
+def test_winograd_is_the_default_only_where_it_pays_and_may_be_used(monkeypatch):
+    as_a_gpu(monkeypatch, compute_units=2)
+    large, small = conv((4, 64, 16, 16), 64, window(3, pad=1)), conv((1, 64, 8, 8), 64, window(3, pad=1))
+    assert "winograd" in offered(large)[0]
+    assert "winograd" not in offered(small)[0]
+    before_a_sign = Case(lambda b, x: b.map("sign", large.function(b, x)), large.arrays)
+    assert not any("winograd" in name for name in offered(before_a_sign))
+
+
+def test_without_float64_a_node_moves_and_says_why(monkeypatch):
+    as_a_gpu(monkeypatch, doubles=False)
+    x = random((5,), np.float64)
+    with pytest.raises(dn.DualnetError, match="no float64"):
+        network(lambda b, x: b.map("neg", x), x, backend="opencl", strict=True)
+
+
+NAN, INF = np.nan, np.inf
+LINES = np.array([[1, NAN, 3, 2], [-INF, -INF, -INF, -INF], [0, INF, 1, INF], [-INF, 0, -INF, 0], [2, 2, 1, 1]], "f")
+
+
+@pytest.mark.parametrize(
+    ("op", "expected"),
+    [
+        (Reduce(1, "max"), [[NAN], [-INF], [INF], [0], [2]]),
+        (Reduce(1, "sum"), [[NAN], [-INF], [INF], [-INF], [6]]),
+        (ArgReduce(1, "max"), [[1], [0], [1], [1], [0]]),
+        (ArgReduce(1, "min"), [[1], [0], [0], [0], [2]]),
+        (Softmax(1), [[NAN] * 4] * 3 + [[0, 0.5, 0, 0.5], np.array([np.e, np.e, 1, 1]) / (2 * np.e + 2)]),
+        (Normalize(1, 0.0), [[NAN] * 4] * 4 + [[1, 1, -1, -1]]),
+    ],
+    ids=repr,
+)
+def test_lines_with_nan_infinities_and_ties(op, expected):
+    np.testing.assert_allclose(compute(lambda b, x: b.add(op, x), LINES, backend="opencl"), expected, rtol=1e-6)
+
+
+def test_max_pooling_keeps_nan_and_ignores_its_margins():
+    op, x = Pool("max", window((1, 2), pad=(0, 1)), (5, 5)), LINES[None, None]
+    padded = np.pad(LINES, [(0, 0), (1, 1)], constant_values=-INF)
+    got = compute(lambda b, x: b.add(op, x), x, backend="opencl")
+    np.testing.assert_array_equal(got[0, 0], np.maximum(padded[:, 1:], padded[:, :-1]))
+
+
+def test_a_fully_masked_row_is_nan_unless_the_op_asks_for_zeros():
+    q, k, v = random((1, 1, 2, 4)), random((1, 1, 4, 3)), random((1, 1, 3, 4))
+    mask = np.array([[-INF] * 3, [-INF, 0, -INF]], "f")
+    for zeros, blank in ((False, NAN), (True, 0)):
+        got = compute(lambda b, *x, zeros=zeros: b.add(Attention(1, zeros), *x), q, k, v, mask, backend="opencl")
+        np.testing.assert_allclose(got[0, 0], [[blank] * 4, v[0, 0, 1]], rtol=1e-6)
+
+
+@pytest.mark.parametrize("precision", ["f32", "f16"])
+def test_an_infinity_reaches_only_the_windows_that_hold_it(precision):
+    """Kernels fill windows and channels up with zero weights, which must never meet real data."""
+    x = np.ones((1, 3, 9, 16), "f")
+    x[0, 1, 4, 7] = INF
+    weights = np.ones((8, 3, 3, 3), "f")
+    y = compute(
+        lambda b, x: b.add(Conv(window(3, 2)), x, b.constant(weights)), x, backend="opencl", precision=precision
+    )
+    expected = np.full((1, 8, 4, 7), 27, "f")
+    expected[:, :, 1:3, 3] = INF
+    np.testing.assert_array_equal(y, expected)
+
+
+def test_a_long_sum_loses_little():
+    """One running float32 sum would stop growing at 2**24 times its terms, and be 4% off here."""
+    x = np.full((1, 3_000_000), 0.1, "f")
+    total = compute(lambda b, x: b.reduce(x, "sum", [1]), x, backend="opencl")
+    assert abs(total.item() / x.sum(dtype=np.float64) - 1) < 2e-6
+
+
+def test_a_large_mean_does_not_spoil_the_variance():
+    x = random((3, 96)) + np.float32(4096)
+    wide = x.astype(np.float64) - x.mean(1, np.float64, keepdims=True)
+    got = compute(lambda b, x: b.add(Normalize(1, 0.0), x), x, backend="opencl")
+    np.testing.assert_allclose(got, wide / wide.std(1, keepdims=True), atol=1e-3)
+
+
+@pytest.mark.parametrize("index", [5, -6, 1 << 40])
+def test_an_index_out_of_range_names_its_node_and_spoils_no_later_run(index):
+    data = random((5, 3))
+    net, feeds = network(lambda b, x, i: b.gather(x, i, 0), data, np.array([0, -1]), backend="opencl")
+    for _ in range(2):  # the second time the whole plan is enqueued at once
+        with pytest.raises(dn.DualnetError, match="'node': an index is outside the range -5 to 4"):
+            net.run(feeds | {"x1": np.array([1, index])})
+        np.testing.assert_array_equal(net.run(feeds)["y0"], data[[0, -1]])
+
+
+def test_empty_tensors():
+    def function(b, a, c, d):
+        return b.add(MatMul(), a, c), b.map("neg", a), b.concat([a, d], 1)
+
+    arrays = random((3, 0)), random((0, 2)), random((3, 2))
+    product, negated, joined = compute(function, *arrays, outputs=3, backend="opencl", strict=True)
+    np.testing.assert_array_equal(product, np.zeros((3, 2)))
+    assert negated.shape == (3, 0)
+    np.testing.assert_array_equal(joined, arrays[2])

@@ -1,0 +1,146 @@
+"""Programs, memory and transfers."""
+
+import gc
+import signal
+import threading
+import time
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+import dualnet as dn
+from dualnet import cache
+from dualnet.ops.matmul import Attention, MatMul
+from dualnet.ops.reduction import Normalize
+from dualnet.options import Options
+from dualnet.strides import Buffer, View
+from dualnet_opencl import OpenCL, native, programs, sources
+from dualnet_opencl.kernels.elementwise import copy_launch
+from graphs import assert_close, network, program, random
+from opencl_cases import CASES, as_a_gpu, check
+
+WEIGHTS = [random((32, 32), seed=seed) / 6 for seed in range(2)]
+
+
+@pytest.fixture
+def device():
+    return OpenCL(Options()).runtime
+
+
+def encoder(b, x):
+    heads = b.reshape(b.add(MatMul(), x, b.constant(WEIGHTS[0])), (*x.shape[:2], 2, 16))
+    q, k = b.transpose(heads, (0, 2, 1, 3)), b.transpose(heads, (0, 2, 3, 1))
+    mixed = b.reshape(b.transpose(b.add(Attention(0.25), q, k, q), (0, 2, 1, 3)), x.shape)
+    return b.add(Normalize(2, 1e-5), b.map("add", b.add(MatMul(), mixed, b.constant(WEIGHTS[1])), x))
+
+
+def any_shape(function, shape, **options):
+    model = program(function, [random((1,))])
+    model.inputs["x0"] = replace(model.inputs["x0"], shape=shape)
+    return dn.Network(model, **{"backend": "opencl", "crosscheck": "off", **options})
+
+
+def test_new_shapes_need_no_program_and_no_memory(device):
+    net, reference = (any_shape(encoder, (None, None, 32), backend=side) for side in ("opencl", "reference"))
+    for shape in [(4, 60), (1, 40), (1, 1), (2, 9), (1, 9), (2, 1)]:  # a GPU has tiles for each class of sizes
+        net.run({"x0": random((*shape, 32))})
+    compiled, allocated = device.programs.compiled, device.allocated - device.spare_bytes
+    for length in range(2, 60, 3):
+        feeds = {"x0": random((length % 4 + 1, length, 32))}
+        assert_close(net.run(feeds)["y0"], reference.run(feeds)["y0"])
+    assert device.programs.compiled == compiled
+    assert device.allocated - device.spare_bytes <= allocated
+
+
+def test_closing_frees_the_device_memory(device):
+    gc.collect()
+    device.drop_spares()
+    before = device.allocated
+    with any_shape(encoder, (None, None, 32)) as net:
+        net.run({"x0": random((2, 5, 32))})
+        assert device.allocated > before
+    gc.collect()
+    assert device.allocated == before
+
+
+def test_a_later_run_sets_only_its_inputs_and_outputs_and_enqueues_natively(monkeypatch):
+    net = any_shape(encoder, (None, None, 32))
+    feeds = net.upload({"x0": random((2, 5, 32))})
+    for _ in range(3):
+        first = net.execute(feeds)["y0"].numpy()
+    calls, set_bytes = [], native.LaunchTable.set_bytes
+    monkeypatch.setattr(native.LaunchTable, "set_bytes", lambda *args: calls.append(args) or set_bytes(*args))
+    monkeypatch.delattr(native.LaunchTable, "enqueue")
+    np.testing.assert_array_equal(net.execute(feeds)["y0"].numpy(), first)
+    assert len(calls) == 3  # the input has two readers
+
+
+def test_tensors_pass_between_networks_without_a_copy(monkeypatch, device):
+    first, second = (any_shape(lambda b, x: b.map("neg", x), (None,)) for _ in range(2))
+    x = random((9,))
+    between = first.execute({"x0": x})["y0"]
+    first.close()
+    monkeypatch.delattr(type(device), "write")
+    np.testing.assert_array_equal(second.run({"x0": between})["y0"], x)
+
+
+@pytest.mark.parametrize("size", [0, 1, (1 << 20) + 1, (3 << 20) + 5])
+def test_transfers_through_pinned_memory(monkeypatch, device, size):
+    monkeypatch.setattr(device, "_staging", [device._pinned() for _ in range(2)])
+    array = np.arange(2 * size, dtype=np.int32)[::-2]
+    np.testing.assert_array_equal(device.upload(array).download(), array)
+
+
+def test_activations_spread_over_several_arenas(monkeypatch):
+    as_a_gpu(monkeypatch, type="cpu", max_buffer_bytes=8192)
+    case = CASES["depthwise"]
+    assert check(case).arena_bytes > 8192
+
+
+def test_a_profile_has_each_steps_device_time():
+    net, feeds = network(CASES["max_pool"].function, *CASES["max_pool"].arrays, backend="opencl")
+    profile = net.profile(feeds)
+    assert [step.kernel for step in profile.steps] == ["copy", "pool", "copy"]
+    assert all(step.seconds > 0 for step in profile.steps)
+
+
+def test_programs_come_back_from_the_disk_cache_and_survive_its_damage(monkeypatch, tmp_path, device):
+    monkeypatch.setenv("DUALNET_CACHE_DIR", str(tmp_path))
+    view = View(Buffer("input", 16), np.dtype("f"), (4,), (1,))
+    launch = copy_launch(view, view, device.target)
+
+    def builds_in_a_new_process():
+        fresh = programs.Programs(device.context, device.target)
+        fresh.uses_disk = True
+        assert native.LaunchTable([(*fresh.get([launch]), "map", 1, 1)])
+        return fresh.compiled
+
+    assert [builds_in_a_new_process(), builds_in_a_new_process()] == [1, 0]
+    ((path, _),) = cache.entries()
+    cache.store("opencl", path.name, b"what another driver made")
+    assert [builds_in_a_new_process(), builds_in_a_new_process()] == [1, 0]
+
+
+def test_a_failed_build_shows_the_compilers_log(monkeypatch):
+    monkeypatch.setattr(sources, "read", lambda name, read=sources.read: read(name).replace("finish(", "misspelt + ("))
+    with pytest.raises(dn.DualnetError, match=r"(?s)cannot build the kernel map.*misspelt"):
+        check(CASES["broadcast"])
+
+
+def test_ctrl_c_does_not_wait_for_a_running_kernel(monkeypatch):
+    """The kernel spins for as long as its input says."""
+    spin = "float turn = 1; for (long i = operand0_load(0, 0).x; i > 0; i--) turn = sin(turn); if (turn < 2) finish("
+    monkeypatch.setattr(sources, "read", lambda name, read=sources.read: read(name).replace("finish(", spin))
+    net = any_shape(lambda b, x: b.map("neg", x), (None,))
+    net.run({"x0": np.zeros(2, "f")})
+    turns, start = 1e5, 0.0
+    while time.perf_counter() - start < 0.1 or not start:
+        turns, start = turns * 2, time.perf_counter()
+        net.run({"x0": np.full(2, turns, "f")})
+    sent = []
+    threading.Timer(0.2, lambda: (sent.append(time.perf_counter()), signal.raise_signal(signal.SIGINT))).start()
+    with pytest.raises(KeyboardInterrupt):
+        net.run({"x0": np.full(1, turns * 30, "f")})
+    assert time.perf_counter() - sent[0] < 1
+    np.testing.assert_array_equal(net.run({"x0": np.ones(1, "f")})["y0"], [-1])

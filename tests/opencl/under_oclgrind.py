@@ -1,0 +1,65 @@
+"""Runs the kernels for `test_oclgrind.py`, inside the simulator: `oclgrind python under_oclgrind.py WHAT`."""
+
+import sys
+
+import pytest
+
+from dualnet import conformance
+from dualnet.options import STORAGES
+from dualnet_opencl import OpenCL, executable, sources
+from opencl_cases import CASES, as_a_gpu, check, conv, dense, offered, window
+
+FAULTS = {  # the result of "broadcast" has 210 elements
+    "write": ("broadcast", "finish(row, column);", "finish(row, column); if (!row && !column) output[210] = 0;"),
+    "race": ("sum_rows", "shared[item] = value;", "shared[item / 2] = value;"),
+}
+
+
+def own_buffers(buffers, alignment, capacity):
+    """In an arena, a kernel could overrun a tensor unseen."""
+    for index, buffer in enumerate(buffers):
+        buffer.index = index
+    return [buffer.nbytes for buffer in buffers]
+
+
+def defaults(patch):
+    for case in CASES.values():
+        check(case)
+
+
+def other_families(patch):
+    """One case of each primitive that has kernels of its own."""
+    for prefix in ("proposal/few", "roi_pooling/scaled", "binary_convolution"):
+        case = next(case for case in conformance.CASES if case.name.startswith(prefix))
+        assert conformance.check(case, backend="opencl").problem is None
+
+
+def variants(patch):
+    as_a_gpu(patch)
+    small = conv((1, 16, 3, 2), 17, window(3, pad=1), residual=True)
+    for case in (small, CASES["depthwise_strided"], CASES["attention_masked"], CASES["max_pool"], dense((1, 9), 5)):
+        kinds = {"split" if "split" in name else name: name for name in offered(case)}
+        for kernel in [k for k in kinds.values() if "winograd" not in k or "32x32" in k]:
+            check(case, kernel)
+    check(CASES["conv_stem"])
+
+
+def storages(patch):
+    for storage in STORAGES:
+        for name in ("dense_one_row", "depthwise_strided", "broadcast"):
+            check(CASES[name], storage=storage, precision="f16" if name != "broadcast" else "f32")
+    check(CASES["conv_odd_everything"], storage="image_buffer", precision="f16")
+
+
+if __name__ == "__main__":
+    (device,), what = OpenCL.devices(), sys.argv[1]
+    assert "Oclgrind" in device.name, device
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(executable, "assign_offsets", own_buffers)
+        patch.setattr("dualnet_opencl.runtime.Runtime._spare_size", lambda self, nbytes: max(nbytes, 1))
+        if what in FAULTS:
+            name, right, wrong = FAULTS[what]
+            patch.setattr(sources, "read", lambda file, read=sources.read: read(file).replace(right, wrong))
+            check(CASES[name])
+        else:
+            globals()[what](patch)
