@@ -4,6 +4,7 @@ File number N of a seed is always the same, so `--first N --count 1` reads it ag
 """
 
 import argparse
+import contextlib
 import faulthandler
 import itertools
 import multiprocessing
@@ -33,6 +34,7 @@ def read_files(numbers, seed, kinds, native, pipe):
     from fuzzing.targets import TARGETS, damage
 
     resource.setrlimit(resource.RLIMIT_DATA, (_MEMORY_BYTES, _MEMORY_BYTES))
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
     faulthandler.enable()
     faulthandler.register(signal.SIGPROF, chain=True)
     warnings.simplefilter("ignore")
@@ -101,13 +103,13 @@ def main():
     numbers = range(arguments.first, arguments.first + (arguments.count or 1 << 31))
     stream = outcomes(numbers, seed, arguments.kinds, not arguments.reference_only)
     tally = Counter()
-    for kind, name, content, outcome, detail in itertools.takewhile(lambda _: time.monotonic() < deadline, stream):
-        tally[kind, outcome] += 1
-        if outcome == "failed":
-            arguments.keep.mkdir(parents=True, exist_ok=True)
-            (path := arguments.keep / f"{seed}-{name}").write_bytes(content)
-            print(f"{path}: {detail}", flush=True)
-    stream.close()
+    with contextlib.suppress(KeyboardInterrupt), contextlib.closing(stream):  # Ctrl-C still gives the counts
+        for kind, name, content, outcome, detail in itertools.takewhile(lambda _: time.monotonic() < deadline, stream):
+            tally[kind, outcome] += 1
+            if outcome == "failed":
+                arguments.keep.mkdir(parents=True, exist_ok=True)
+                (path := arguments.keep / f"{seed}-{name}").write_bytes(content)
+                print(f"{path}: {detail}", flush=True)
     for kind in arguments.kinds:
         print(f"{kind}:", ", ".join(f"{tally[kind, outcome]} {outcome}" for outcome in ("ran", "refused", "failed")))
     failures = sum(tally[kind, "failed"] for kind in KINDS)
