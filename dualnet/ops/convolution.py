@@ -118,7 +118,7 @@ class ConvTranspose(Op):
     def reference(self, *arrays: np.ndarray) -> np.ndarray:
         x, weights = (array.astype(F64) for array in arrays)
         window = self.window
-        reach = [(count - 1) * step + 1 for count, step in zip(x.shape[2:], window.stride, strict=True)]
+        reach = [max((count - 1) * step + 1, 0) for count, step in zip(x.shape[2:], window.stride, strict=True)]
         extents = zip(reach, window.span, window.before, self.size, strict=True)
         total = np.zeros((len(x), len(weights), *(max(far + span - 1, cut + n) for far, span, cut, n in extents)))
         for tap in itertools.product(*map(range, window.size)):
