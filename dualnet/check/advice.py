@@ -47,7 +47,8 @@ def _too_large(array: np.ndarray) -> bool:
 
 def _has_infinite_weights(node: Node) -> bool:
     """Folding a scale into weights can make them too large although the model's own are not."""
-    return any(x.constant and x.dtype == F16 and np.isinf(x.constant.array()).any() for x in node.inputs)
+    factors = node.inputs[:2] if node.op.terms(*node.inputs) > 1 else ()
+    return any(x.constant and x.dtype == F16 and np.isinf(x.constant.array()).any() for x in factors)
 
 
 def amplifying(plan: CompiledPlan, inputs: Sequence[np.ndarray], drifts: Mapping[Node, float]) -> list[str]:

@@ -12,6 +12,8 @@ from dualnet.check.intervals import Interval, enclose_expr, unit_roundoff
 from dualnet.custom import Custom
 from dualnet.expr import F16, F32, F64, compute_dtype
 from dualnet.graph import Op, Type, Value, evaluate, infer
+from dualnet.ops.binary import PackBits
+from dualnet.ops.bitcast import BitCast
 from dualnet.ops.convolution import Conv, ConvTranspose
 from dualnet.ops.elementwise import Fused, Map
 from dualnet.ops.matmul import Attention, MatMul
@@ -23,6 +25,7 @@ _LONGEST_CHAIN = 4096
 """A longer sum must be split: equal terms all round the same way, so one chain's error grows with its length."""
 _WINOGRAD_UNITS = 96
 _NUDGES = 6
+_WITHOUT_ROUNDING = (ArgReduce, BitCast, PackBits)
 
 
 class Arithmetic(NamedTuple):
@@ -41,7 +44,7 @@ def enclose(op: Op, values: Sequence[Value], arrays: Sequence[np.ndarray], arith
         carried = 2 + math.sqrt(op.terms(*values))  # a bias that starts the sum is rounded with every term
         return [enclose_expr(op.epilogue.expr, [core, *map(_operand, arrays[op.arity :])], carried)]
     types = [Type(kind.shape, compute_dtype(kind.dtype)) for kind in infer(op, values)]
-    selects = isinstance(op, ArgReduce) or (isinstance(op, Pool | Reduce) and op.mode in ("max", "min"))
+    selects = isinstance(op, _WITHOUT_ROUNDING) or (isinstance(op, Pool | Reduce) and op.mode in ("max", "min"))
     if selects or op.moves_data or "f" not in [x.dtype.kind for x in values] + [x.dtype.kind for x in types]:
         return [_operand(result) for result in evaluate(op, arrays, types)]
     wide = [array.astype(F64) if array.dtype.kind == "f" else array for array in arrays]
@@ -142,7 +145,8 @@ def _enclose_by_trial(op: Op, arrays: Sequence[np.ndarray], types: list[Type], t
         if array.dtype.kind != "f":
             return array
         signs = (1, -1)[trial] if trial < 2 else rng.choice((1, -1), array.shape)
-        return np.asarray(array.astype(F64) * (1 + 8 * unit_roundoff(compute_dtype(array.dtype)) * np.array(signs)))
+        wide = compute_dtype(array.dtype)
+        return np.asarray(array.astype(F64) * (1 + 8 * unit_roundoff(wide) * np.array(signs)), wide)
 
     trials = [evaluate(op, arrays, types), evaluate(op, arrays, None)]
     trials += [evaluate(op, [nudged(array, trial) for array in arrays], None) for trial in range(_NUDGES)]

@@ -12,7 +12,9 @@ from dualnet.check.bounds import Arithmetic, enclose
 from dualnet.check.intervals import Interval
 from dualnet.expr import F16, F64, Expr
 from dualnet.graph import Node, Op, evaluate
-from dualnet.ops.elementwise import Fused, Map
+from dualnet.ops.convolution import Conv, ConvTranspose
+from dualnet.ops.elementwise import Fused, Map, unfuse
+from dualnet.ops.matmul import MatMul
 
 HALF_MAX = float(np.finfo(F16).max)
 
@@ -84,7 +86,7 @@ def _overflow(
     is_cast = isinstance(op, Map) and set(op.expr.ops) <= {"cast"}
     if is_cast and arithmetic.precision == "f32":
         return None  # the model itself asks for this conversion
-    if arithmetic.precision != "f32" and not node.op.moves_data:
+    if arithmetic.precision != "f32" and isinstance(unfuse(node)[0], Conv | ConvTranspose | MatMul):
         pairs = list(zip(node.inputs, inputs, strict=True))
         if any(x.constant and x.dtype == F16 and np.isinf(array).any() for x, array in pairs[:2]):
             reason = f"Its weights overflow f16, whose largest value is {HALF_MAX:.0f}."

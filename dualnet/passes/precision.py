@@ -35,6 +35,7 @@ def store_halves(graph: Graph, keep_f32: Collection[str], limits: Limits) -> Non
     """
     b, delicate = Builder(limits), _attention_masks(graph) | _sums_of_squares(graph)
     declared = [value.dtype for value in graph.outputs]
+    singles = {value for node in graph.nodes for value in node.outputs if value.dtype == F32}
     kept: set[Value] = set()
     narrowed: dict[Value, Value] = {}
 
@@ -51,7 +52,7 @@ def store_halves(graph: Graph, keep_f32: Collection[str], limits: Limits) -> Non
         if node.op.moves_data:
             _inherit_type(node, kept)
         elif not node.op.takes_halves:
-            node.inputs = tuple(b.add(copy_op(F32), x) if x.dtype == F16 else x for x in node.inputs)
+            node.inputs = tuple(b.add(copy_op(F32), x) if x.dtype == F16 and x in singles else x for x in node.inputs)
             kept.update(node.outputs if wanted_wide else ())
         elif wanted_wide:
             kept.update(node.outputs)

@@ -5,6 +5,7 @@ import pytest
 
 import dualnet as dn
 from check.doubles import chain, normal
+from dualnet.ops.bitcast import BitCast
 from graphs import assert_close, program
 
 THIRD_OVERFLOWS = (30, 30, 300, 0.001)
@@ -56,6 +57,22 @@ def test_a_cancellation_passes_with_advice_that_restores_accuracy():
 def test_a_cast_that_the_model_asks_for_may_overflow():
     x = np.array([1e6, 1], np.float32)
     assert dn.crosscheck(program(lambda b, x: b.cast(x, np.float16), [x]), {"x0": x}, ("reference", "double")).ok
+
+
+def test_a_mask_of_minus_infinity_is_no_overflow():
+    x = normal(4).astype(np.float16)
+    masked = program(lambda b, x: b.map("add", x, b.constant([0, -np.inf, 0, 0], np.float16)), [x])
+    assert dn.crosscheck(masked, {"x0": x}, ("reference", "double"), "f16").ok
+
+
+@pytest.mark.parametrize(("source", "target"), [("f2", "i2"), ("f4", "i4")])
+def test_a_bit_cast_sees_its_declared_type_and_must_be_exact(double, source, target):
+    x = np.array([1, -2.5, 0.25], source)
+    bits = program(lambda b, x: b.add(BitCast(np.dtype(target)), b.map("neg", x)), [x])
+    got = dn.Network(bits, backend="reference", precision="f16").run({"x0": x})["y0"]
+    np.testing.assert_array_equal(got, (-x).view(target))
+    double.faults["node"] = lambda y: y + (y.dtype.kind == "i")
+    assert dn.crosscheck(bits, {"x0": x}, ("reference", "double"), "f16").first.op == "BitCast"
 
 
 def test_a_sum_of_squares_stays_wide():
