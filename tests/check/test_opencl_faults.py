@@ -6,7 +6,6 @@ import dualnet as dn
 from check.zoo import zoo
 from dualnet_opencl import sources
 
-STORE = "finish(sums[i][j], tile.plane, row, column)"
 IN_CONV = "n.columns == 24"  # three convolutions share the tiled kernel, and this is the middle one
 FAULTS = {
     "error of 0.1%": ("conv", "product_tiled", "finish(sums[i][j]", f"finish(sums[i][j] * ({IN_CONV} ? 1.001f : 1)"),
@@ -24,7 +23,7 @@ FAULTS = {
         "finish(sums[i][j]",
         "finish(sums[i][j] + (float4)(n.columns == 40 && row == 77 && column == 8 ? 0.01f : 0, 0, 0, 0)",
     ),
-    "stale buffer": ("pointwise", "product_tiled", STORE, f"if (n.columns != 40 || row < n.rows - 3) {STORE}"),
+    "stale buffer": ("pointwise", "product_tiled", "finish(", "if (n.columns != 40 || row < n.rows - 3) finish("),
     "missing bias": ("dense", "fully_connected", "finish(", "output_store("),
     "lost partial sum": ("dense", "fully_connected", "left_over > 0", "left_over > 1"),
     "replicated border": ("depthwise", "depthwise", "? cell : (reals)(0)", "? cell : cell"),
@@ -33,13 +32,8 @@ FAULTS = {
     "wrong divisor": ("mean_pool", "pool", "n.counts_padding ?", "!n.counts_padding ?"),
     "swapped weights": ("resize", "resample", "row_weights[i]", "row_weights[i ^ 1]"),
     "wrong fill": ("pad", "pad", "(real)FILL", "(real)0"),
-    "mean of too many": ("mean", "reduce", "total / n.length", "total / (n.length + 1)"),
-    "unbiased variance": (
-        "norm",
-        "normalize_lines",
-        "(total)) / n.length;\n    real scale",
-        "(total)) / (n.length - 1);\n    real scale",
-    ),
+    "mean of too many": ("mean", "reduce", "total / n.terms", "total / (n.terms + 1)"),
+    "unbiased variance": ("norm", "normalize_lines", "spread / n.length", "spread / (n.length - 1)"),
     "tail in the sum": ("softmax", "softmax", "OR_PAST_THE_END(powers, i, 0)", "powers"),
     "NaN": ("softmax", "softmax", "- top) / sum", "- top) / sum * sqrt(1.0f - i)"),
     "negative index": ("gather", "gather", "index += n.choices", "index = -index"),
