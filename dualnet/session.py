@@ -214,7 +214,7 @@ def _choose_provider(
         return name, {"backend": "cpu"}
     number = settings.get("device_id")
     if name == _OPENCL:
-        return name, {"backend": "opencl", "device": int(number) if str(number).isdecimal() else number}
+        return name, {"backend": "opencl", "device": int(str(number)) if str(number).isdecimal() else number}
     if str(number or 0) not in map(str, range(len(gpus))):
         raise InputError(f"device_id is {number}, but the GPUs here are numbered 0 to {len(gpus) - 1}")
     return name, {"backend": "opencl", "device": gpus[int(number or 0)]}

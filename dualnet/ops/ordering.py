@@ -67,6 +67,16 @@ class Cumulative(AxisOp):
         (x,) = arrays
         return (np.cumsum if self.mode == "sum" else np.cumprod)(x, self.axis, F64 if x.dtype.kind == "f" else x.dtype)
 
+    def decompose(self, b: Builder, *inputs: Value) -> Value:
+        """Each round doubles how far back the totals reach."""
+        (x,) = inputs
+        totals, size, is_sum = b.widen(x), x.shape[self.axis], self.mode == "sum"
+        for power in range(max(size - 1, 0).bit_length()):
+            shift = [(axis == self.axis) << power for axis in range(x.rank)]
+            earlier = b.pad(b.narrow(totals, self.axis, 0, size - (1 << power)), shift, [0] * x.rank, int(not is_sum))
+            totals = b.map("add" if is_sum else "mul", totals, earlier)
+        return b.cast(totals, x.dtype)
+
     @property
     def label(self) -> str:
         return f"Cumulative({self.mode})"

@@ -179,6 +179,7 @@ OTHERS = {
     "col2im": single(
         "Col2Im", random((2, 12, 12)), ints(5, 6), ints(2, 3), strides=[1, 2], dilations=[2, 1], pads=[0, 1, 1, 1]
     ),
+    "cumsum of integers": single("CumSum", random((2, 37), np.int64), np.int64(1)),
     "cumsum": single("CumSum", X, np.int32(-2), exclusive=1, reverse=1),
     "deformable convolution": single(
         "DeformConv",
@@ -249,6 +250,7 @@ OTHERS = {
     "scatter with repeats": single(
         "ScatterND", X, ints([0, 1], [-3, 1], [2, 3]), random((3, 5)), reduction="add", fed=3
     ),
+    "scatter to known rows": single("ScatterND", X, ints([0, 1], [-1, 3]), random((2, 5))),
     "slice by attributes": single("Slice", X, starts=[1, -3], ends=[99, -1], axes=[0, 2], opset=9),
     "split by attribute": single("Split", X, axis=-1, split=[2, 0, 3], outputs=3, opset=11),
     "squeeze by attribute": single("Squeeze", X[None, :, None], axes=[-3], opset=11),

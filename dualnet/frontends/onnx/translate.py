@@ -26,6 +26,8 @@ from dualnet.options import Options
 from dualnet.program import RANDOM_STATE, Block, Branch, Control, Inline, Lower, Port, Program, Statement, rename
 
 _LITERALS = {"value_float": np.float32, "value_floats": np.float32, "value_int": np.int64, "value_ints": np.int64}
+_EXPANSIONS_KEPT = 16
+"""For each node, since a body may have its inputs' sizes in it."""
 _TENSORS = (proto.Tensor, proto.SparseTensor)
 
 
@@ -83,11 +85,12 @@ class Translator:
     def _function_of(self, node: proto.Node) -> proto.Function | None:
         return self._functions.get((proto.canonical(node.domain), node.op_type, node.overload))
 
+    def _fresh(self, name: str) -> str:
+        candidates = (f"{name}#{number}" for number in self._numbers)
+        return name and next(unique for unique in candidates if unique not in self._reserved)
+
     def _define(self, scope: Scope, name: str) -> str:
-        unique = name
-        while name and scope.depth and (unique == name or unique in self._reserved):
-            unique = f"{name}#{next(self._numbers)}"
-        scope.names[name] = unique
+        scope.names[name] = unique = self._fresh(name) if scope.depth else name
         return unique
 
     def _resolve(self, scope: Scope, name: str) -> str:
@@ -287,8 +290,10 @@ class Translator:
     ) -> Block:
         body = standard.body(definition, given, around.opsets[""], inputs, site.outputs)
         if body not in blocks:
+            if len(blocks) >= _EXPANSIONS_KEPT:
+                blocks.clear()
             scope = replace(around, statements=[], constants={})
-            results = tuple(name and f"{name}#{next(self._numbers)}" for name in site.outputs)
+            results = tuple(map(self._fresh, site.outputs))
             self.missing = Missing()
             self._call(standard.decode(body, definition), given, scope, replace(site, outputs=results))
             self.missing.refuse()
