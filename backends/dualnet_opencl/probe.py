@@ -18,11 +18,11 @@ MARK = "dualnet-probe "
 
 WARPGROUPS = "warpgroups"
 
-_IMAGES = {  # the kernel's type, the host's type, the extent, and the coordinates of element i
-    "image_buffer": ("image1d_buffer_t", "IMAGE1D_BUFFER", (8,), "i"),
-    "texture_2d": ("image2d_t", "IMAGE2D", (4, 2), "(int2)(i % 4, i / 4)"),
-    "texture_3d": ("image3d_t", "IMAGE3D", (2, 2, 2), "(int4)(i % 2, i / 2 % 2, i / 4, 0)"),
-    "texture_array": ("image2d_array_t", "IMAGE2D_ARRAY", (2, 2, 2), "(int4)(i % 2, i / 2 % 2, i / 4, 0)"),
+_IMAGES = {  # the kernel's type, the extent, and the coordinates of element i
+    "image_buffer": ("image1d_buffer_t", (8,), "i"),
+    "texture_2d": ("image2d_t", (4, 2), "(int2)(i % 4, i / 4)"),
+    "texture_3d": ("image3d_t", (2, 2, 2), "(int4)(i % 2, i / 2 % 2, i / 4, 0)"),
+    "texture_array": ("image2d_array_t", (2, 2, 2), "(int4)(i % 2, i / 2 % 2, i / 4, 0)"),
 }
 _ON_BUFFER = "kernel void fill(global float4 *out) { int i = get_global_id(0); out[i] = (float4)(0, 1, 2, 3) + 4 * i; }"
 _ON_IMAGE = """
@@ -49,22 +49,15 @@ kernel void fill(global float *out) {
 """
 
 
-def create_image(context: Any, storage: str, extent: tuple[int, ...], item_bytes: int) -> Any:
-    """An image whose elements are four floats or halves."""
+def create_image(context: Any, storage: str, extent: tuple[int, ...], item_bytes: int) -> tuple[Any, Any]:
+    """An image whose elements are four floats or halves, and the buffer that must outlive it, if it lies in one."""
     import pyopencl as cl
 
     flags = cl.mem_flags.READ_WRITE
     channel = cl.channel_type.FLOAT if item_bytes == 4 else cl.channel_type.HALF_FLOAT
-    descriptor: Any = cl.ImageDescriptor()
-    descriptor.image_type = getattr(cl.mem_object_type, _IMAGES[storage][1])
-    descriptor.shape = extent[:2] if storage == "texture_array" else extent
-    descriptor.array_size = extent[2] if storage == "texture_array" else 0
-    descriptor.pitches = (0, 0)
-    memory = cl.Buffer(context, flags, extent[0] * 4 * item_bytes) if storage == "image_buffer" else None
-    descriptor.buffer = memory
-    image: Any = cl.Image.__new__(cl.Image)  # pyopencl's own constructors cannot make an image over a buffer
-    cl.Image._custom_init(image, context, flags, cl.ImageFormat(cl.channel_order.RGBA, channel), descriptor, None)
-    return image, memory
+    buffer = cl.Buffer(context, flags, extent[0] * 4 * item_bytes) if storage == "image_buffer" else None
+    kind = cl.ImageFormat(cl.channel_order.RGBA, channel)
+    return cl.create_image(context, flags, kind, extent, is_array=storage == "texture_array", buffer=buffer), buffer
 
 
 def _report(**fields: Any) -> None:
@@ -136,7 +129,7 @@ def _known_answer(device: Any, storage: str) -> str | None:
         source = cl.Program(context, _ON_HOPPER.replace("MARK", hopper.MARK)).build().binaries[0]
         source = [hopper.activate(source)]
     elif storage != "buffer":
-        kind, _, extent, coordinates = _IMAGES[storage]
+        kind, extent, coordinates = _IMAGES[storage]
         images = [create_image(context, storage, extent, item_bytes) for item_bytes in (4, 2)]
         source = _ON_IMAGE.format(kind, coordinates)
         rounds = [{"fill": [image], "fetch": [image, out]} for image, _ in images]

@@ -8,10 +8,15 @@ from dualnet.ops.convolution import Conv
 from dualnet.ops.matmul import Attention, MatMul
 from dualnet.ops.pooling import Pool
 from dualnet.ops.reduction import ArgReduce, Normalize, Reduce, Softmax
+from dualnet_opencl.programs import Programs
 from graphs import compute, network, random
 from opencl_cases import CASES, Case, as_a_gpu, check, conv, offered, window
 
-IN_HALVES = "conv conv_odd_everything conv_stem dense_one_row depthwise attention_masked max_pool layer_norm gather pad"
+IN_HALVES = [
+    *("conv", "conv_odd_everything", "conv_stem", "conv_stem_odd_stride", "conv_groups", "conv_in_a_concatenation"),
+    *("dense_odd", "dense_one_row", "depthwise", "attention_masked", "attention_wide", "max_pool", "mean_columns"),
+    *("layer_norm_ragged", "gelu", "swish", "gather", "pad"),
+]
 
 
 @pytest.mark.parametrize("name", CASES)
@@ -19,15 +24,9 @@ def test_the_default_kernel(name):
     check(CASES[name])
 
 
-@pytest.mark.parametrize("name", IN_HALVES.split())
+@pytest.mark.parametrize("name", IN_HALVES)
 def test_halves(name):
     check(CASES[name], precision="f32_f16")
-
-
-def test_every_case_in_halves_on_a_gpu(opencl_device):
-    """Tensor cores take them there. Elsewhere they differ from floats only in the accessors, so one is enough."""
-    for case in CASES.values() if opencl_device.type == "gpu" else [CASES["gelu"]]:
-        check(case, precision="f16")
 
 
 @pytest.mark.parametrize("precision", ["f32", "f16"])
@@ -35,7 +34,11 @@ def test_every_case_in_halves_on_a_gpu(opencl_device):
 def test_other_variants(opencl_device, name, precision):
     """A CPU's compiler is slow, so there one of each kind must do. The test under Oclgrind takes all."""
     names = offered(CASES[name], precision=precision)
-    if opencl_device.type != "gpu":
+    if opencl_device.type == "gpu":  # each tile, and a split of each kind of kernel; halves have their own tiles
+        kinds = {k.partition("x")[0][:10] if "split" in k else k: k for k in reversed(names)}
+        own = [k for k in kinds.values() if "mma" in k]
+        names = [*own, names[-2]] if own else list(kinds.values())
+    else:
         kinds = {("winograd" in k, "folded" in k, "split" in k, "x" in k): k for k in reversed(names)}
         names = list(kinds.values()) if precision == "f32" else names[:1]
     for kernel in names:
@@ -47,6 +50,25 @@ def test_other_variants(opencl_device, name, precision):
 def test_the_code_for_gpus(monkeypatch, name):
     as_a_gpu(monkeypatch)
     check(CASES[name])
+
+
+def test_a_first_layer_in_halves_narrows_its_own_input(monkeypatch):
+    as_a_gpu(monkeypatch)
+    plan = check(CASES["conv_stem"], precision="f16", crosscheck="always")
+    assert plan.steps[0].op.startswith("Conv")
+
+
+@pytest.mark.parametrize("warpgroups", [False, True])
+def test_tensor_cores_are_chosen_by_capability_and_each_has_a_portable_twin(monkeypatch, warpgroups):
+    """Plans and sources only, so that a machine without the GPU still goes through this code."""
+    as_a_gpu(monkeypatch, ptx=90 if warpgroups else 80, warpgroups=warpgroups)
+    monkeypatch.setattr(Programs, "get", lambda self, launches: [launch.source() for launch in launches])
+    names = {name: [k for k in offered(case, precision="f16") if k != "map"] for name, case in CASES.items()}
+    for name in ("conv", "conv_odd_everything", "conv_stem", "conv_groups", "dense", "attention", "attention_wide"):
+        assert "mma" in names[name][0]
+        assert not all("mma" in kernel for kernel in names[name])
+        assert not any("mma" in kernel for kernel in offered(CASES[name]))  # f32 stays true f32
+    assert any("wgmma" in kernel for kernel in names["conv"]) == warpgroups
 
 
 def test_small_devices_get_kernels_within_their_limits(monkeypatch):

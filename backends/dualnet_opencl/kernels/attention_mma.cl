@@ -51,8 +51,8 @@ KERNEL(attention_mma) {
     await_all_copies_but(0);
     sync_group();
     uint4 query[DEPTH / 16];
-    UNROLL for (int d = 0; d < DEPTH / 16; d++)
-        query[d] = load_matrices(shared_address(memory + STAGE + (16 * warp + lane % 16) * KEY_PITCH + 2 * d + lane / 16));
+    uint my_query = shared_address(memory + STAGE + (16 * warp + lane % 16) * KEY_PITCH + lane / 16);
+    UNROLL for (int d = 0; d < DEPTH / 16; d++) query[d] = load_matrices(my_query + 32 * d);
 
     float4 result[WIDTH / 8];
     UNROLL for (int w = 0; w < WIDTH / 8; w++) result[w] = 0;
@@ -74,7 +74,8 @@ KERNEL(attention_mma) {
         UNROLL for (int j = 0; j < BLOCK / 8; j++) {
             scores[j] *= n.scale;
 #if MASKED
-            int2 r = min((int2)(row, row + 8), n.rows - 1), k = min(first + 8 * j + (int)(lane % 4 * 2) + (int2)(0, 1), n.count - 1);
+            int2 r = min((int2)(row, row + 8), n.rows - 1);
+            int2 k = min(first + 8 * j + (int)(lane % 4 * 2) + (int2)(0, 1), n.count - 1);
             scores[j] += (float4)(mask_load(batch, head, r.x, k.x), mask_load(batch, head, r.x, k.y),
                                   mask_load(batch, head, r.y, k.x), mask_load(batch, head, r.y, k.y));
 #endif
@@ -96,8 +97,9 @@ KERNEL(attention_mma) {
 
         uint my_value = shared_address(memory + stage + BLOCK * KEY_PITCH + lane % 16 * VALUE_PITCH + lane / 16);
         UNROLL for (int j = 0; j < BLOCK / 8; j += 2) {
-            float8 weights = (float8)(exponential(scores[j].lo - reference.x), exponential(scores[j].hi - reference.y),
-                                      exponential(scores[j + 1].lo - reference.x), exponential(scores[j + 1].hi - reference.y));
+            float8 shifted = (float8)(scores[j] - reference.xxyy, scores[j + 1] - reference.xxyy);
+            float8 weights = (float8)(exponential(shifted.s01), exponential(shifted.s23), exponential(shifted.s45),
+                                      exponential(shifted.s67));
             float4 pairs = weights.even + weights.odd;
             total += pairs.lo + pairs.hi;
             UNROLL for (int w = 0; w < WIDTH / 8; w += 2) {
@@ -110,7 +112,7 @@ KERNEL(attention_mma) {
 
     total += across(total, 1);
     total += across(total, 2);
-    // Neighbouring lanes swap halves, which leaves the even one four columns of the upper row and the odd one the lower.
+    // Neighbouring lanes swap halves, so the even one has four columns of the upper row, the odd one of the lower.
     bool lower = lane % 2;
     float sum = lower ? total.y : total.x, inverse = 1 / sum;
     bool blank = n.zero_masked_rows && !(sum > 0);

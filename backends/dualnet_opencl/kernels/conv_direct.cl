@@ -20,8 +20,8 @@ KERNEL(conv_direct) {
 #else
             reals tap = 0;
             for (int c = 0; c < n.channels; c++) {
-                reals cells = (reals)(input_load(at.image, y, x, first[0] + c), input_load(at.image, y, x, first[1] + c),
-                                      input_load(at.image, y, x, first[2] + c), input_load(at.image, y, x, first[3] + c));
+#define CELL(lane) input_load(at.image, y, x, first[lane] + c)
+                reals cells = (reals)(CELL(0), CELL(1), CELL(2), CELL(3));
                 tap += cells * weights_load(i, j, c, at.feature);
             }
             total += tap;

@@ -17,8 +17,9 @@ KERNEL(depthwise) {
             reals cells[SPAN];
             // Loading from a clamped place needs no branch, so that all the loads are in flight at once.
             UNROLL for (int c = 0; c < SPAN; c++) {
-                reals cell = input_load(at.image, clamp(y, 0, n.height - 1), clamp(left + c, 0, n.width - 1), at.feature);
-                cells[c] = within(y, n.height) & within(left + c, n.width) ? cell : (reals)(0);
+                int x = left + c;
+                reals cell = input_load(at.image, clamp(y, 0, n.height - 1), clamp(x, 0, n.width - 1), at.feature);
+                cells[c] = within(y, n.height) & within(x, n.width) ? cell : (reals)(0);
             }
             UNROLL for (int j = 0; j < WINDOW_X; j++) {
                 reals weight = weights_load(i, j, 0, at.feature);

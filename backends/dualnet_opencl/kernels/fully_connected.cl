@@ -8,7 +8,7 @@
 #define AT_ONCE (GPU ? 8 : 1)
 
 KERNEL(fully_connected) {
-    local float4 shares[SHARES][VECTORS];
+    local float4 shares[SHARES * VECTORS];
     int item = get_local_id(0), block = get_group_id(0), row = peel(&block, n.rows);
     int column = min(block * WIDTH + item % WIDTH, n.columns - 1);
     float sum = 0;
@@ -18,15 +18,17 @@ KERNEL(fully_connected) {
             uint k = min(first + 4 * SHARES * i, (n.depth - 1) & ~3u);
             products[i] = left_load(0, row, k) * right_load(0, shuffled(column), k / CHUNK, k % CHUNK);
         }
-        UNROLL for (int i = 0; i < AT_ONCE; i++)
-            sum += first + 4 * SHARES * i < n.depth ? (products[i].x + products[i].y) + (products[i].z + products[i].w) : 0;
+        UNROLL for (int i = 0; i < AT_ONCE; i++) {
+            float4 four = first + 4 * SHARES * i < n.depth ? products[i] : 0;
+            sum += (four.x + four.y) + (four.z + four.w);
+        }
     }
     ((local float *)shares)[item] = sum;
     for (int left_over = SHARES / 2; left_over > 0; left_over /= 2) {
         sync_group();
-        if (item < left_over * VECTORS) shares[item / VECTORS][item % VECTORS] += shares[item / VECTORS + left_over][item % VECTORS];
+        if (item < left_over * VECTORS) shares[item] += shares[item + left_over * VECTORS];
     }
     sync_group();
     column = block * WIDTH + 4 * item;
-    if (item < VECTORS && column < n.columns) finish(shares[0][item], 0, row, column);
+    if (item < VECTORS && column < n.columns) finish(shares[item], 0, row, column);
 }

@@ -19,8 +19,9 @@ INLINE void load_fragments(Fragments *to, uint slab, uint row, uint column, uint
     uint lane = get_local_id(0) % 32;
     UNROLL for (int i = 0; i < WARP_M / 16; i++)
         to->a[i] = load_matrices(slab + LEFT_SLOT(row + lane % 16, 2 * step + lane / 16) + i * 16 * ROW_BYTES);
+    column += lane / 16 * 8 + lane % 8;
     UNROLL for (int j = 0; j < WARP_N / 16; j++)
-        to->b[j] = load_matrices(slab + RIGHT_SLOT(column + 16 * j + lane / 16 * 8 + lane % 8, 2 * step + lane / 8 % 2));
+        to->b[j] = load_matrices(slab + RIGHT_SLOT(column + 16 * j, 2 * step + lane / 8 % 2));
 }
 
 KERNEL(product_mma) {

@@ -9,7 +9,7 @@ from functools import partial
 import numpy as np
 
 from dualnet.backend import Refusal
-from dualnet.expr import F64, compute_dtype
+from dualnet.expr import F64, I32, compute_dtype
 from dualnet.graph import Node
 from dualnet.ops.elementwise import unfuse
 from dualnet.ops.reduction import ArgReduce, AxisOp, Normalize, Reduce, Softmax
@@ -91,7 +91,7 @@ def _arg_reduce(task: Task, target: Target) -> Iterator[Launch]:
     assert isinstance(op, ArgReduce)
     launch = _along_lines("arg_reduce", x, op.axis, 1, 1, target)
     launch.result(Result.of(task), _lines(x, op.axis)[0])
-    launch.computes_in(x.dtype)
+    launch.computes_in(I32 if x.dtype.kind != "f" and x.dtype.itemsize < 4 else x.dtype)
     launch.define(BEYOND=">" if op.mode == "max" else "<")
     yield launch
 

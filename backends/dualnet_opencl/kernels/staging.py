@@ -25,17 +25,20 @@ _DENSE = ((0,), (1,), (2,), (3,), (4,))
 
 
 def can_fold(node: Node, target: Target) -> bool:
-    op, (x, weights), _, _ = unfuse(node)
-    if not isinstance(op, Conv) or op.groups > 1 or not weights.constant or target.storage != "buffer":
+    op, inputs, _, _ = unfuse(node)
+    if not isinstance(op, Conv) or op.window.rank != 2 or op.groups > 1 or target.storage != "buffer":
+        return False
+    x, weights = inputs
+    if not weights.constant or x.shape[1] > _PIXEL:
         return False
     (_, width), (_, stride), (_, dilation) = op.window.size, op.window.stride, op.window.dilation
     aligned = stride * _PIXEL % chunk_of(weights, target) == 0
-    return x.shape[1] <= _PIXEL and aligned and dilation == 1 and width > 1 and max(op.window.stride) <= 2 * width
+    return aligned and dilation == 1 and width > 1 and max(op.window.stride) <= 2 * width
 
 
 def skip_narrowing(graph: Graph, target: Target) -> None:
     """Folding rounds its image to halves by itself, so the step that does so before it can go."""
-    for node in graph.nodes if target.tensor_cores else ():
+    for node in graph.nodes if target.type != "cpu" else ():
         narrowing = node.inputs[0].node
         if narrowing and narrowing.op == copy_op(F16) and can_fold(node, target) and node.inputs[1].dtype == F16:
             node.inputs = (*narrowing.inputs, *node.inputs[1:])

@@ -10,9 +10,10 @@ typedef struct {
 INLINE Team my_team(Sizes n) {
     int item = get_local_id(0), teams = GROUP / n.team, group = get_group_id(0), part = peel(&group, n.parts);
     bool adjacent = n.spacing == 1;
-    int line = group * teams + (adjacent ? item / n.team : item % teams), member = adjacent ? item % n.team : item / teams;
-    int first = part * n.part_length;
-    Team team = {min(line, n.lines - 1), line < n.lines, member, part, first, first + min(n.part_length, n.length - first)};
+    int line = group * teams + (adjacent ? item / n.team : item % teams);
+    int member = adjacent ? item % n.team : item / teams;
+    int first = part * n.part_length, end = first + min(n.part_length, n.length - first);
+    Team team = {min(line, n.lines - 1), line < n.lines, member, part, first, end};
     return team;
 }
 
