@@ -83,7 +83,8 @@ KERNEL(binary_mma) {
 
 // Four adjacent features of row r, but for their biases.
 #define PAIR(r, c) ((r) % 2 ? common[(r) / 2][c].hi : common[(r) / 2][c].lo)
-#define SUMS(r, v) (4 * (int4)(PAIR(r, 2 * (v)), PAIR(r, 2 * (v) + 1)) - 2 * ((r) % 2 ? set[(r) / 2].z : set[(r) / 2].x))
+#define SET(r) ((r) % 2 ? set[(r) / 2].z : set[(r) / 2].x)
+#define SUMS(r, v) (4 * (int4)(PAIR(r, 2 * (v)), PAIR(r, 2 * (v) + 1)) - 2 * SET(r))
 
 #if PLANES
     // The columns are so ordered that a lane has 16 adjacent features, and stores its own half of a word.
