@@ -1,7 +1,5 @@
 """Holds the reader to the standard: its schemas, and the node cases that the onnx package generates."""
 
-import inspect
-
 import numpy as np
 import pytest
 from onnx import defs, helper
@@ -18,11 +16,11 @@ def test_signatures_have_the_attributes_and_defaults_of_every_opset(name):
     assert opsets
     for opset in opsets:
         schema, operator = defs.get_schema(name, opset), registry.find("", name, opset)
-        parameters, signature = inspect.signature(operator.function).parameters, operator.signature
+        signature = operator.signature
         assert set(schema.attributes) <= set(signature.attributes), opset
         assert signature.variadic or schema.max_input <= len(signature.inputs), opset
         for key, attribute in schema.attributes.items():
-            default = parameters[key].default
+            default = signature.defaults.get(key)
             if attribute.default_value.type and default not in (None, ()):  # those are resolved by the function
                 given = helper.get_attribute_value(attribute.default_value)
                 given = (

@@ -65,7 +65,7 @@ class Signature:
     required_inputs: int
     variadic: bool
     attributes: Mapping[str, Any]
-    required_attributes: tuple[str, ...]
+    defaults: Mapping[str, Any]
     context: tuple[str, ...]
 
 
@@ -76,12 +76,17 @@ class Operator:
     action: type[Action]
     reads_narrow: bool
     """Whether its inputs may have one of the `NARROW` types."""
+    forwards_to: Callable[..., Any] | None
+    """The function that it hands `**attributes` to, whose keywords it then has too."""
 
     @cached_property
     def signature(self) -> Signature:
         hints = get_type_hints(self.function)
         parameters = list(inspect.signature(self.function).parameters.values())[self.action is not Host :]
-        inputs = [p for p in parameters if p.kind is not p.KEYWORD_ONLY]
+        inputs = [p for p in parameters if p.kind not in (p.KEYWORD_ONLY, p.VAR_KEYWORD)]
+        if self.forwards_to:
+            hints = get_type_hints(self.forwards_to) | hints
+            parameters += inspect.signature(self.forwards_to).parameters.values()
         keywords = [p for p in parameters if p.kind is p.KEYWORD_ONLY]
         attributes = [p for p in keywords if p.name not in Context._fields]
         return Signature(
@@ -89,7 +94,7 @@ class Operator:
             required_inputs=sum(p.default is p.empty and p.kind is not p.VAR_POSITIONAL for p in inputs),
             variadic=any(p.kind is p.VAR_POSITIONAL for p in inputs),
             attributes={p.name: hints[p.name] for p in attributes},
-            required_attributes=tuple(p.name for p in attributes if p.default is p.empty),
+            defaults={p.name: p.default for p in attributes if p.default is not p.empty},
             context=tuple(p.name for p in keywords if p.name in Context._fields),
         )
 
@@ -129,8 +134,8 @@ class Operator:
     def bind(self, attributes: Mapping[str, Any], context: Context) -> Callable[..., Any]:
         """The function of one node's action."""
         signature, function = self.signature, self.function
-        for name in signature.required_attributes:
-            if name not in attributes:
+        for name in signature.attributes:
+            if name not in attributes and name not in signature.defaults:
                 raise ModelError(f"its attribute {name!r} is missing")
         keywords = {**attributes, **{name: getattr(context, name) for name in signature.context}}
         expected, skipped = list(signature.inputs.items()), int(self.action is not Host)
@@ -156,13 +161,19 @@ OPERATORS: dict[tuple[str, str], list[Operator]] = {}
 
 
 def op(
-    name: str, *, since: int = 1, domain: str = "", action: type[Action] = Lower, reads_narrow: bool = False
+    name: str,
+    *,
+    since: int = 1,
+    domain: str = "",
+    action: type[Action] = Lower,
+    reads_narrow: bool = False,
+    forwards_to: Callable[..., Any] | None = None,
 ) -> Callable[[Function], Function]:
     """Register a function for an op, from opset `since` until another takes over."""
 
     def register(function: Function) -> Function:
         known = OPERATORS.setdefault((domain, name), [])
-        known.append(Operator(function, since, action, reads_narrow))
+        known.append(Operator(function, since, action, reads_narrow, forwards_to))
         known.sort(key=lambda operator: -operator.since)
         return function
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 
@@ -12,7 +12,7 @@ from dualnet.frontends.lowerings import iota
 from dualnet.frontends.onnx.ops import elementwise, products, quantized, reductions, windows
 from dualnet.frontends.onnx.ops.common import keeping_shape, move_axis, require, scalar
 from dualnet.frontends.onnx.ops.quantized import per_column, rescaled, shrunk
-from dualnet.frontends.onnx.registry import MICROSOFT, Ints, op
+from dualnet.frontends.onnx.registry import MICROSOFT, op
 from dualnet.graph import Value
 
 Zero = Value | None
@@ -104,7 +104,7 @@ def global_average_pool(
     return _like(b, b.reduce(_real(b, x, x_scale, x_zero), "mean", axes), x, scale, zero)
 
 
-@op("QLinearAveragePool", domain=MICROSOFT)
+@op("QLinearAveragePool", domain=MICROSOFT, forwards_to=windows.average_pool)
 def average_pool(
     b: Builder,
     x: Value,
@@ -113,26 +113,12 @@ def average_pool(
     scale: Value,
     zero: Zero = None,
     *,
-    kernel_shape: Ints,
-    auto_pad: windows.AutoPad = "NOTSET",
-    ceil_mode: bool = False,
     channels_last: bool = False,
-    count_include_pad: bool = False,
-    pads: Ints = (),
-    strides: Ints = (),
+    **attributes: Any,
 ) -> Value:
     channels = -1 if channels_last else 1
     real = move_axis(b, _real(b, x, x_scale, x_zero), channels, 1)
-    y = windows.average_pool(
-        b,
-        real,
-        kernel_shape=kernel_shape,
-        auto_pad=auto_pad,
-        ceil_mode=ceil_mode,
-        count_include_pad=count_include_pad,
-        pads=pads,
-        strides=strides,
-    )
+    y = windows.average_pool(b, real, **attributes)
     return _like(b, move_axis(b, y, 1, channels), x, scale, zero)
 
 

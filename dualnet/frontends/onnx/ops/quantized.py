@@ -5,7 +5,7 @@ Ops with an int32 result multiply exactly. Those whose result is quantised again
 
 from __future__ import annotations
 
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 
@@ -15,8 +15,8 @@ from dualnet.expr import F32, I32, Term, call, compute_dtype
 from dualnet.frontends.lowerings import iota
 from dualnet.frontends.onnx.datatypes import NARROW, native
 from dualnet.frontends.onnx.ops.common import along, keeping_shape, require, scalar
-from dualnet.frontends.onnx.ops.windows import AutoPad, conv
-from dualnet.frontends.onnx.registry import Ints, op
+from dualnet.frontends.onnx.ops.windows import conv
+from dualnet.frontends.onnx.registry import op
 from dualnet.graph import Value
 
 _SHRINK = 2.0**-8
@@ -118,20 +118,9 @@ def matmul_integer(b: Builder, x: Value, y: Value, x_zero: Value | None = None, 
     )
 
 
-@op("ConvInteger")
+@op("ConvInteger", forwards_to=conv)
 def conv_integer(
-    b: Builder,
-    x: Value,
-    w: Value,
-    x_zero: Value | None = None,
-    w_zero: Value | None = None,
-    *,
-    auto_pad: AutoPad = "NOTSET",
-    dilations: Ints = (),
-    group: int = 1,
-    kernel_shape: Ints = (),
-    pads: Ints = (),
-    strides: Ints = (),
+    b: Builder, x: Value, w: Value, x_zero: Value | None = None, w_zero: Value | None = None, **attributes: Any
 ) -> Value:
     x, w = centred(b, x, x_zero and scalar(b, x_zero), I32), centred(b, w, w_zero and spread(b, w_zero, w, 0), I32)
     return conv(
@@ -183,7 +172,7 @@ def quantized_matmul(
     return requantize(b, y, _per_row(b, y_zero))
 
 
-@op("QLinearConv")
+@op("QLinearConv", forwards_to=conv)
 def quantized_conv(
     b: Builder,
     x: Value,
@@ -195,13 +184,7 @@ def quantized_conv(
     y_scale: Value,
     y_zero: Value,
     bias: Value | None = None,
-    *,
-    auto_pad: AutoPad = "NOTSET",
-    dilations: Ints = (),
-    group: int = 1,
-    kernel_shape: Ints = (),
-    pads: Ints = (),
-    strides: Ints = (),
+    **attributes: Any,
 ) -> Value:
     x, w = shrunk(b, x, scalar(b, x_zero)), shrunk(b, w, spread(b, w_zero, w, 0))
     total = conv(

@@ -212,20 +212,21 @@ def _with_parameters(names: tuple[str, ...], alphas: Floats, betas: Floats) -> I
 def _layer(
     kind: str,
     given: _Inputs,
-    node: str,
-    direction: str,
-    activations: tuple[str, ...],
-    alphas: Floats,
-    betas: Floats,
-    clip: float | None,
-    hidden_size: int | None,
-    layout: int,
     variant: bool = False,
+    *,
+    activation_alpha: Floats = (),
+    activation_beta: Floats = (),
+    activations: tuple[Activation, ...] = (),
+    clip: float | None = None,
+    direction: Direction = "forward",
+    hidden_size: int | None = None,
+    layout: Literal[0, 1] = 0,
+    node: str,
 ) -> Lower | Control:
     backward = {"forward": [False], "reverse": [True], "bidirectional": [False, True]}[direction]
     _check_shapes(given, _GATES[kind], len(backward), hidden_size, layout)
     each = len(_DEFAULT_ACTIVATIONS[kind])
-    chosen = tuple(_with_parameters(activations or _DEFAULT_ACTIVATIONS[kind] * 2, alphas, betas))
+    chosen = tuple(_with_parameters(activations or _DEFAULT_ACTIVATIONS[kind] * 2, activation_alpha, activation_beta))
     require(len(chosen) in (each * len(backward), each * 2), f"it needs {each} activations for each direction")
     passes = [_Pass(kind, node, i, back, chosen[i * each :][:each], clip, variant) for i, back in enumerate(backward)]
     if given.x.shape[layout] > _CHUNK:
@@ -233,79 +234,21 @@ def _layer(
     return Lower(partial(_in_one_plan, passes, layout))
 
 
-@op("RNN", since=7, action=Inline)
-def rnn(
-    b: Builder,
-    x: Value,
-    w: Value,
-    r: Value,
-    bias: Value | None = None,
-    lengths: Value | None = None,
-    hidden: Value | None = None,
-    *,
-    activation_alpha: Floats = (),
-    activation_beta: Floats = (),
-    activations: tuple[Activation, ...] = (),
-    clip: float | None = None,
-    direction: Direction = "forward",
-    hidden_size: int | None = None,
-    layout: Literal[0, 1] = 0,
-    node: str,
-) -> Lower | Control:
-    given = _Inputs(x, w, r, bias, lengths, hidden)
-    return _layer(
-        "RNN", given, node, direction, activations, activation_alpha, activation_beta, clip, hidden_size, layout
-    )
+def _inputs(most: int, inputs: tuple[Value | None, ...]) -> _Inputs:
+    require(3 <= len(inputs) <= most and all(inputs[:3]), f"it needs X, W and R, and at most {most} inputs in all")
+    return _Inputs(*inputs)
 
 
-@op("GRU", since=7, action=Inline)
-def gru(
-    b: Builder,
-    x: Value,
-    w: Value,
-    r: Value,
-    bias: Value | None = None,
-    lengths: Value | None = None,
-    hidden: Value | None = None,
-    *,
-    activation_alpha: Floats = (),
-    activation_beta: Floats = (),
-    activations: tuple[Activation, ...] = (),
-    clip: float | None = None,
-    direction: Direction = "forward",
-    hidden_size: int | None = None,
-    layout: Literal[0, 1] = 0,
-    linear_before_reset: bool = False,
-    node: str,
-) -> Lower | Control:
-    given, functions = _Inputs(x, w, r, bias, lengths, hidden), (activations, activation_alpha, activation_beta)
-    return _layer("GRU", given, node, direction, *functions, clip, hidden_size, layout, linear_before_reset)
+@op("RNN", since=7, action=Inline, forwards_to=_layer)
+def rnn(b: Builder, *inputs: Value | None, **attributes: Any) -> Lower | Control:
+    return _layer("RNN", _inputs(6, inputs), **attributes)
 
 
-@op("LSTM", since=7, action=Inline)
-def lstm(
-    b: Builder,
-    x: Value,
-    w: Value,
-    r: Value,
-    bias: Value | None = None,
-    lengths: Value | None = None,
-    hidden: Value | None = None,
-    cell: Value | None = None,
-    peepholes: Value | None = None,
-    *,
-    activation_alpha: Floats = (),
-    activation_beta: Floats = (),
-    activations: tuple[Activation, ...] = (),
-    clip: float | None = None,
-    direction: Direction = "forward",
-    hidden_size: int | None = None,
-    input_forget: bool = False,
-    layout: Literal[0, 1] = 0,
-    node: str,
-) -> Lower | Control:
-    given, functions = (
-        _Inputs(x, w, r, bias, lengths, hidden, cell, peepholes),
-        (activations, activation_alpha, activation_beta),
-    )
-    return _layer("LSTM", given, node, direction, *functions, clip, hidden_size, layout, input_forget)
+@op("GRU", since=7, action=Inline, forwards_to=_layer)
+def gru(b: Builder, *inputs: Value | None, linear_before_reset: bool = False, **attributes: Any) -> Lower | Control:
+    return _layer("GRU", _inputs(6, inputs), linear_before_reset, **attributes)
+
+
+@op("LSTM", since=7, action=Inline, forwards_to=_layer)
+def lstm(b: Builder, *inputs: Value | None, input_forget: bool = False, **attributes: Any) -> Lower | Control:
+    return _layer("LSTM", _inputs(8, inputs), input_forget, **attributes)
