@@ -123,17 +123,7 @@ def conv_integer(
     b: Builder, x: Value, w: Value, x_zero: Value | None = None, w_zero: Value | None = None, **attributes: Any
 ) -> Value:
     x, w = centred(b, x, x_zero and scalar(b, x_zero), I32), centred(b, w, w_zero and spread(b, w_zero, w, 0), I32)
-    return conv(
-        b,
-        x,
-        w,
-        auto_pad=auto_pad,
-        dilations=dilations,
-        group=group,
-        kernel_shape=kernel_shape,
-        pads=pads,
-        strides=strides,
-    )
+    return conv(b, x, w, **attributes)
 
 
 def shrunk(b: Builder, x: Value, zero: Value | None) -> Value:
@@ -187,17 +177,7 @@ def quantized_conv(
     **attributes: Any,
 ) -> Value:
     x, w = shrunk(b, x, scalar(b, x_zero)), shrunk(b, w, spread(b, w_zero, w, 0))
-    total = conv(
-        b,
-        x,
-        w,
-        auto_pad=auto_pad,
-        dilations=dilations,
-        group=group,
-        kernel_shape=kernel_shape,
-        pads=pads,
-        strides=strides,
-    )
+    total = conv(b, x, w, **attributes)
     scales = scalar(b, x_scale), spread(b, w_scale, total, 1), scalar(b, y_scale)
     return requantize(b, rescaled(b, total, bias and along(b, bias, total), *scales), scalar(b, y_zero))
 
