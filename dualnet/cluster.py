@@ -23,7 +23,7 @@ from dualnet.network import Network
 from dualnet.options import Options
 
 try:
-    import cloudpickle
+    import cloudpickle  # type: ignore[import-untyped]
     import dask
     import dask.array as da
     import distributed

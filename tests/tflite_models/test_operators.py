@@ -124,3 +124,9 @@ def test_multinomial_draws_by_the_logits():
 def test_an_empty_batch_gives_an_empty_result():
     file = single("FULLY_CONNECTED", [fed(ints((0, 4), dtype=np.float32)), random((5, 4))], options("FullyConnected"))
     assert run(file)[0].shape == (0, 5)
+
+
+def test_a_transposed_convolution_of_an_empty_image_gives_the_bias(backend):
+    inputs = [[1, 4, 3, 2], random((2, 3, 3, 4)), fed((1, 2, 0, 4)), [1.0, 2.0]]
+    (got,) = run(single("TRANSPOSE_CONV", inputs, options("TransposeConv", strideH=2, strideW=3)), backend)
+    np.testing.assert_array_equal(got, np.broadcast_to([1, 2], (1, 4, 3, 2)))
