@@ -115,9 +115,10 @@ class _Growth:
     def proposal(self, shape, last):
         if not last:
             return None
-        # The open input is the deltas: computed scores would tie to within rounding, and any order of those is right.
-        scores, info = self.constant(shape[0], 4, 5, 6, low=0), self.constant(3, values=[80, 96, 1])
-        anchors = {"ratios": (1,), "scales": (1, 2), "post_nms_topn": 10, "min_size": 0}
+        # These graphs are fixed, so no choice may hang on a rounding: scores lie far apart, and no box is suppressed.
+        spread = np.tile(self.rng.permutation(120) / 128, shape[0])
+        scores, info = self.constant(shape[0], 4, 5, 6, values=spread), self.constant(3, values=[80, 96, 1])
+        anchors = {"ratios": (1,), "scales": (1, 2), "post_nms_topn": 10, "min_size": 0, "iou_threshold": 1}
         return {"scores": scores, "deltas": self.open(shape[0], 8, 5, 6), "image_info": info, **anchors}
 
 

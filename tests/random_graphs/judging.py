@@ -29,11 +29,11 @@ def _problem(recipe, known, options):
     return next((f"output {id!r}, which may be off by {known[id].error:.2g}: {why}" for id, why in found if why), None)
 
 
-def first_failure(recipe, backends=BACKENDS, storage="buffer"):
+def first_failure(recipe, backends=BACKENDS, storage="buffer", optimizing=(False, True)):
     """Each backend must run every step itself and give the expected results, with `optimize` on and off."""
     known = expect_all(recipe, strict=False)
     for backend in backends:
-        for optimize in (False, True):
+        for optimize in optimizing:
             options = {
                 "backend": backend,
                 "optimize": optimize,

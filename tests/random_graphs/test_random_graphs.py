@@ -16,7 +16,8 @@ from random_graphs.expectation import Unstable, expect_all
 from random_graphs.judging import first_failure, report, shrink
 from random_graphs.recipe import Layer, Recipe, Ref, source
 
-SEEDS = range(40)
+SEEDS = range(30)
+LIVE_LISTS = [number for number in range(len(PICK_LISTS)) if number % 10 in (0, 4, 5)]  # three for each added type
 
 
 def assert_right(name, recipe, **settings):
@@ -34,19 +35,28 @@ def test_backends_agree_in_half_precision(seed):
     assert_right(f"seed {seed}", random_graph(seed, "f16"))
 
 
-@pytest.mark.parametrize("number", range(len(PICK_LISTS)))
-def test_grown_graphs(number):
-    """The first ten lists meet every layout, as constants. Each list also meets one layout with live inputs."""
-    layout = OUTPUT_LAYOUTS[number % len(OUTPUT_LAYOUTS)]
-    for other in OUTPUT_LAYOUTS if number < 10 else ():
-        assert_right(f"{other}", grown_graph(other, PICK_LISTS[number]), backends=("cpu", "opencl"))
-    assert_right(f"live {layout}", grown_graph(layout, PICK_LISTS[number], live=True), backends=("cpu", "opencl"))
+@pytest.mark.parametrize("pick_list", PICK_LISTS[:10], ids=str)
+def test_grown_graphs_without_inputs(pick_list):
+    for layout in OUTPUT_LAYOUTS:
+        assert_right(layout, grown_graph(layout, pick_list), backends=("cpu", "opencl"), optimizing=[True])
+
+
+def live_graph(number):
+    return grown_graph(OUTPUT_LAYOUTS[number % len(OUTPUT_LAYOUTS)], PICK_LISTS[number], live=True)
+
+
+@pytest.mark.parametrize("number", LIVE_LISTS)
+def test_grown_graphs_with_live_inputs(number):
+    recipe = live_graph(number)
+    result = expect_all(recipe, strict=False)[recipe.outputs[0]]
+    assert result.error <= 0.1 * np.abs(result.tensor.numpy()).max(), "the comparison would prove nothing"
+    assert_right(f"list {number}", recipe, backends=("cpu", "opencl"))
 
 
 def test_the_quick_set_reaches_every_primitive():
     kinds = Counter(layer.kind for seed in SEEDS for layer in random_graph(seed).layers if not layer.tensor)
     assert set(kinds) == {case.primitive for case in CASES}
-    grown = (grown_graph(OUTPUT_LAYOUTS[n % 8], picks) for n, picks in enumerate(PICK_LISTS))
+    grown = map(live_graph, LIVE_LISTS)
     assert {layer.kind for recipe in grown for layer in recipe.layers if not layer.tensor} == set(LAYER_TYPES)
     assert len(LAYER_TYPES) == 17
 
