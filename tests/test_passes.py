@@ -3,10 +3,12 @@
 import numpy as np
 import pytest
 
+import dualnet as dn
 from dualnet import activations
 from dualnet.ops.convolution import Conv, ConvTranspose
 from dualnet.ops.reduction import Normalize, Softmax
 from dualnet.ops.window import Window
+from dualnet.passes import simplify
 from graphs import assert_close, compute, network, random
 
 POINT = Window((1, 1), (1, 1), (1, 1), (0, 0), (0, 0))
@@ -118,3 +120,9 @@ def test_division_stays_exact_before_a_rounding():
         return b.map("floor", b.map("div", b.map(activations.relu, b.matmul(x, b.constant(weights))), 41))
 
     np.testing.assert_array_equal(compute(layer, x, backend="cpu"), x // 41)
+
+
+def test_rules_that_never_settle_are_an_error(monkeypatch):
+    monkeypatch.setattr(simplify, "merge_views", lambda b, node: b.add(node.op, *node.inputs))
+    with pytest.raises(dn.DualnetError, match="does not settle at exp 'node'"):
+        compute(lambda b, x: b.map("exp", x), random((3,)), backend="reference")

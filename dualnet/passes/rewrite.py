@@ -7,10 +7,13 @@ from collections.abc import Callable, Iterable, Sequence
 import numpy as np
 
 from dualnet.builder import Builder
+from dualnet.errors import UnsupportedError
 from dualnet.graph import Graph, Node, Value
 from dualnet.limits import Limits
 from dualnet.ops.elementwise import Map
 from dualnet.ops.movement import ViewOp
+
+_REWRITES_PER_NODE = 200
 
 
 class Rewriter(Builder):
@@ -30,6 +33,7 @@ def rewrite(graph: Graph, rules: Sequence[Rule], limits: Limits) -> None:
     b = Rewriter(graph, limits)
     pending, kept = graph.nodes[::-1], []
     replaced: dict[Value, Value] = {}
+    most_replaced = _REWRITES_PER_NODE * (len(pending) + 100)
 
     def current(value: Value) -> Value:
         while value in replaced:
@@ -47,6 +51,9 @@ def rewrite(graph: Graph, rules: Sequence[Rule], limits: Limits) -> None:
             if (result := rule(b, node)) is not None:
                 results = result if isinstance(result, list) else [result]
                 replaced.update(zip(node.outputs, results, strict=True))
+                if len(replaced) > most_replaced:  # two rules undo each other
+                    where = f"{node.op.label} {', '.join(node.sources)!r}"
+                    raise UnsupportedError(f"optimising does not settle at {where}; optimize=False avoids that")
                 pending += reversed(_splice(b, node, results))
                 break
         else:
