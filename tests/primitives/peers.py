@@ -2,9 +2,7 @@
 
 import numpy as np
 import onnxruntime
-import openvino
 from onnx import TensorProto, helper
-from openvino import opset1
 
 from primitives.formulas import sides, two
 
@@ -25,8 +23,13 @@ def onnx_op(op, *arrays, outputs=(TensorProto.FLOAT,), **attributes):
 
 
 def openvino_op(make, *arrays):
-    inputs = [opset1.parameter(array.shape, np.float32) for array in arrays]
-    model = openvino.Model([make(*inputs).output(0)], inputs)
+    """`make(opset, *inputs)` adds the op. OpenVINO brings a TBB that breaks Intel's OpenCL driver, so this must never
+    run in the tests' own process."""
+    import openvino
+    from openvino import opset2
+
+    inputs = [opset2.parameter(array.shape, np.float32) for array in arrays]
+    model = openvino.Model([make(opset2, *inputs).output(0)], inputs)
     compiled = openvino.Core().compile_model(
         model, "CPU", {"INFERENCE_PRECISION_HINT": "f32", "INFERENCE_NUM_THREADS": 1}
     )
@@ -68,7 +71,7 @@ def lrn(x, size, k, alpha, beta, region="across"):
     if region == "across":
         return onnx_op("LRN", x, size=size, bias=float(k), alpha=alpha, beta=beta)
     # OpenVINO is right only where k is 1, so k is taken out of the bracket.
-    return k**-beta * openvino_op(lambda v: opset1.lrn(v, np.array([2, 3]), alpha / k, beta, 1.0, size), x)
+    return k**-beta * openvino_op(lambda ops, v: ops.lrn(v, np.array([2, 3]), alpha / k, beta, 1.0, size), x)
 
 
 def batch_norm(x, mean, variance, gamma=None, beta=None, eps=1e-5):
@@ -91,8 +94,8 @@ def prior_box(x, image_size, min_sizes, max_sizes=(), aspect_ratios=(), variance
     attributes |= {name: list(map(float, values)) for name, values in lists.items()} | {
         "step": float(rest.get("step", 0))
     }
-    sizes = [opset1.constant(np.array(size)) for size in (x.shape[2:], image_size)]
-    return openvino_op(lambda: opset1.prior_box(*sizes, attributes)).reshape(1, 2, -1, 1)
+    sizes = [np.array(size) for size in (x.shape[2:], image_size)]
+    return openvino_op(lambda ops: ops.prior_box(*map(ops.constant, sizes), attributes)).reshape(1, 2, -1, 1)
 
 
 def with_unused_regions(pool, regions):
@@ -109,7 +112,7 @@ def roi_pooling(x, regions, size, spatial_scale=1, mode="max"):
     def pool(rows):
         if mode == "max":
             return onnx_op("MaxRoiPool", x, rows, pooled_shape=two(size), spatial_scale=float(spatial_scale))
-        return openvino_op(lambda *inputs: openvino.opset2.roi_pooling(*inputs, list(two(size)), 1.0, mode), x, rows)
+        return openvino_op(lambda ops, *inputs: ops.roi_pooling(*inputs, list(two(size)), 1.0, mode), x, rows)
 
     return with_unused_regions(pool, regions)
 
@@ -117,7 +120,7 @@ def roi_pooling(x, regions, size, spatial_scale=1, mode="max"):
 def psroi_pooling(x, regions, group_size, spatial_scale=1):
     settings = (x.shape[1] // group_size**2, group_size, float(spatial_scale), 1, 1, "average")
     return with_unused_regions(
-        lambda rows: openvino_op(lambda *v: opset1.psroi_pooling(*v, *settings), x, rows), regions
+        lambda rows: openvino_op(lambda ops, *v: ops.psroi_pooling(*v, *settings), x, rows), regions
     )
 
 
@@ -125,7 +128,7 @@ def proposal(scores, deltas, image_info, ratios, scales, feature_stride=16, iou_
     attributes = {"base_size": 16, "min_size": 16, "pre_nms_topn": 6000, "feat_stride": feature_stride, **rest}
     attributes = {name: np.uint32(count) for name, count in attributes.items()} | {"nms_thresh": iou_threshold}
     attributes |= {"ratio": list(map(float, ratios)), "scale": list(map(float, scales))}
-    rows = openvino_op(lambda *inputs: opset1.proposal(*inputs, attributes), scores, deltas, image_info.ravel())
+    rows = openvino_op(lambda ops, *inputs: ops.proposal(*inputs, attributes), scores, deltas, image_info.ravel())
     for image in rows.reshape(len(scores), -1, 5):  # OpenVINO marks only the first unused row
         image[np.cumsum(image[:, 0] == -1) > 0] = (-1, 0, 0, 0, 0)
     return rows.reshape(-1, 5, 1, 1)

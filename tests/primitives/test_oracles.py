@@ -1,5 +1,8 @@
 """The reference backend, which judges all others, against definitions and engines that share no code with it."""
 
+import multiprocessing
+from concurrent.futures import ProcessPoolExecutor
+
 import numpy as np
 import pytest
 
@@ -48,6 +51,15 @@ def test_reference_follows_the_formula(case):
         assert_reference_gives(getattr(formulas, case.primitive)(**arguments), case, tolerance)
 
 
+@pytest.fixture(scope="module")
+def other_process():
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        yield pool
+
+
 @pytest.mark.parametrize("case", [x for x in WITH_PEER if x.name not in PEER_DIFFERS], ids=lambda case: case.name)
-def test_reference_agrees_with_a_peer(case):
-    assert_reference_gives(getattr(peers, case.primitive)(**arguments_of(case, np.float32, np.float32)), case, 1e-5)
+def test_reference_agrees_with_a_peer(case, other_process):
+    answer = other_process.submit(getattr(peers, case.primitive), **arguments_of(case, np.float32, np.float32))
+    if isinstance(missing := answer.exception(), ModuleNotFoundError) and missing.name == "openvino":
+        pytest.skip("only OpenVINO has this layer: `pip install --no-deps openvino`")
+    assert_reference_gives(answer.result(), case, 1e-5)
