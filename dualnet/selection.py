@@ -29,7 +29,11 @@ class Selector:
         self.options = options
         self.backend = open_backend(options)
         self._fallbacks: dict[str, Backend] = {}
-        self._tuner = None if options.tuning == "off" else Tuner(self.backend)
+        try:
+            self._tuner = None if options.tuning == "off" else Tuner(self.backend)
+        except InputError:
+            self.backend.close()
+            raise
 
     def select(self, graph: Graph) -> dict[Node, Choice]:
         """A choice for each node that is not structural. Decomposing changes the graph."""

@@ -89,6 +89,8 @@ class Tuner:
 
     def __init__(self, backend: Backend) -> None:
         self._backend, self._options = backend, backend.options
+        if not isinstance(self._options.tuning_file, str | os.PathLike | None):
+            raise InputError(f"the option tuning_file must be a path, not {self._options.tuning_file!r}")
         self._path = Path(self._options.tuning_file or cache.directory() / "tuning.json")
         self._device = device_key(backend.device)
         self._measures = self._options.tuning == "tune_and_cache"

@@ -133,6 +133,8 @@ def test_a_broken_file_is_named_and_left_alone(file, mode, content, message):
 def test_a_missing_file_and_a_place_that_cannot_be_written(file):
     with pytest.raises(dn.DualnetError, match="does not exist"):
         chosen(file, "use_cache")
+    with pytest.raises(dn.DualnetError, match="must be a path, not 3"):
+        chosen(3, "use_cache")
     file.parent.touch()
     with pytest.raises(dn.DualnetError, match="cannot be written"):
         chosen(file, "tune_and_cache")
