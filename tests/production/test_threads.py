@@ -34,7 +34,8 @@ def call(number):
 with ThreadPoolExecutor(8) as pool:
     def differences(count):
         return sum(pool.map(lambda first: sum(not call(i) for i in range(first, count, 8)), range(8)))
-    wrong = differences(max(240, calls // 10))  # which also builds every plan, and grows every workspace
+    list(pool.map(net.run, cases[-1:] * 48))  # the largest shape, so that each thread's workspace is full-grown
+    wrong = differences(calls)
     before = served.resident_megabytes()
     wrong += differences(calls)
     print(wrong, served.resident_megabytes() - before)
