@@ -19,8 +19,8 @@ from dualnet.explain import Plan, Recorder
 from dualnet.feeds import accept, declared_types, to_array, to_tensor, zeros
 from dualnet.frontends import open_model, read_model
 from dualnet.frontends.source import Source
+from dualnet.node_names import check_node_names
 from dualnet.options import Options
-from dualnet.passes.precision import check_kept_names
 from dualnet.program import RANDOM_STATE, Port
 from dualnet.shortcut import signature
 from dualnet.tensor import Memory, Tensor
@@ -41,7 +41,7 @@ class Network:
         self._model = open_model(topology)
         self._path = self._model.path.absolute() if isinstance(self._model, Source) and self._model.path else None
         self._program = read_model(self._model, self._options)
-        check_kept_names(self._program, self._options.keep_f32)
+        check_node_names(self._program, self._options)
         self._run_numbers = itertools.count()
         self._closed = False
         chosen, self._fallback = resolve_auto(self._options)

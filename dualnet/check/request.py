@@ -16,8 +16,8 @@ from dualnet.errors import InputError
 from dualnet.feeds import accept
 from dualnet.frontends import open_model, read_model
 from dualnet.frontends.source import Source
+from dualnet.node_names import check_node_names
 from dualnet.options import Options
-from dualnet.passes.precision import check_kept_names
 from dualnet.program import RANDOM_STATE
 from dualnet.runner import Runner
 from dualnet.selection import Selector
@@ -52,7 +52,7 @@ def crosscheck(
         raise InputError("one of the two backends must be dualnet's")
     program = read_model(model, ours[0])
     for side in ours:
-        check_kept_names(program, side.keep_f32)
+        check_node_names(program, side)
     if program.random and len(ours) < len(sides):
         raise InputError("the model draws random numbers, and ONNX Runtime would draw others")
     fed = accept(program, feeds)

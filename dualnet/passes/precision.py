@@ -6,7 +6,6 @@ from collections.abc import Collection
 from dataclasses import replace
 
 from dualnet.builder import Builder
-from dualnet.errors import InputError
 from dualnet.expr import F16, F32, Expr, call
 from dualnet.graph import Graph, Node, Op, Value
 from dualnet.limits import Limits
@@ -15,16 +14,6 @@ from dualnet.ops.elementwise import Fused, Map, copy_op, unfuse
 from dualnet.ops.matmul import Attention, MatMul
 from dualnet.ops.pooling import Pool
 from dualnet.ops.reduction import Reduce
-from dualnet.program import Host, Lower, Program
-
-
-def check_kept_names(program: Program, keep_f32: Collection[str]) -> None:
-    """A misspelt name would silently keep nothing. The names inside subgraphs are not known before those run."""
-    if keep_f32 and all(isinstance(statement.action, Lower | Host) for statement in program.statements):
-        names = {statement.name for statement in program.statements}
-        for name in keep_f32:
-            if name not in names:
-                raise InputError(f"keep_f32 names {name!r}, but no node that the outputs need has that name")
 
 
 def store_halves(graph: Graph, keep_f32: Collection[str], limits: Limits) -> None:

@@ -87,3 +87,5 @@ def test_a_sum_of_squares_stays_wide():
 def test_a_misspelt_node_is_refused():
     with pytest.raises(dn.DualnetError, match="keep_f32 names 'conv33'"):
         dn.Network(chain()[0], backend="reference", precision="f16", keep_f32=["conv33"])
+    with pytest.raises(dn.DualnetError, match="kernels names 'conv33'"):
+        dn.Network(chain()[0], backend="reference", kernels={"conv33": "numpy"})
