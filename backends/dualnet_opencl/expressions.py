@@ -59,7 +59,7 @@ _QUICK = {
     "erf": "quick_erf({0})",
     "logistic": "quick_reciprocal(1 + quick_exp2({0} * -M_LOG2E_F))",
 }
-"""For NVIDIA, with errors far below a half's rounding. Exact ones would cost as much as a tensor-core product."""
+"""For NVIDIA, with errors far below a half's rounding. Beside a tensor-core product, exact ones are not free."""
 _SMOOTH = {"add", "sub", "mul", "min", "max", "neg", "abs", "exp", "tanh", *_QUICK}
 _TEMPLATES = {"f": _ON_FLOATS, "u": _ON_UNSIGNED, "i": _ON_SIGNED, "b": _ANY_TYPE | {"not": "!{0}"}}
 

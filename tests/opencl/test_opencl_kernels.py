@@ -144,7 +144,7 @@ def test_an_infinity_reaches_only_the_windows_that_hold_it(precision):
 
 
 def test_a_long_sum_loses_little():
-    """One running float32 sum would stop growing at 2**24 times its terms, and be 4% off here."""
+    """One running float32 sum would be off by more than a hundredth here."""
     x = np.full((1, 3_000_000), 0.1, "f")
     total = compute(lambda b, x: b.reduce(x, "sum", [1]), x, backend="opencl")
     assert abs(total.item() / x.sum(dtype=np.float64) - 1) < 2e-6

@@ -157,7 +157,7 @@ def pack_columns(
         margins = [(0, 0), (0, width - matrices.shape[1]), (0, chunks * chunk - matrices.shape[2])]
         if any(after for _, after in margins):
             matrices = np.pad(matrices, margins)
-        # Moving whole chunks is several times quicker than moving their elements.
+        # Moving whole chunks takes a quarter or an eighth of the steps.
         whole = np.ascontiguousarray(matrices).view(f"V{chunk * matrices.itemsize}")
         if chunk == 8:
             whole = whole.reshape(extent.batch, -1, 4, 4, 2, chunks).swapaxes(2, 3)

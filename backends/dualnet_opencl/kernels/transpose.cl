@@ -4,7 +4,8 @@
 
 KERNEL(transpose) {
     local real square[SIDE][SIDE + 1];  // the spare column spreads a column over the banks
-    int batch = get_group_id(0), along = get_local_id(0) % SIDE, first = get_local_id(0) / SIDE;
+    int item = get_local_id(0);  // Intel's vectoriser makes code that crashes if this is divided as a size_t
+    int batch = get_group_id(0), along = item % SIDE, first = item / SIDE;
     int left = SIDE * peel(&batch, n.squares_across), top = SIDE * peel(&batch, n.squares_down);
     GPU_UNROLL for (int pass = 0; pass < SIDE; pass += GROUP / SIDE) {
         int i = first + pass;
