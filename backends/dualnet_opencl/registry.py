@@ -57,14 +57,15 @@ def family(
 
 
 @cache
-def _serving(kind: type[Op]) -> list[_Family]:
+def _serving(kind: type) -> list[_Family]:
     for module in pkgutil.iter_modules(kernels.__path__):
         importlib.import_module(f"{kernels.__name__}.{module.name}")
     return sorted((one for one in _registered if issubclass(kind, one.ops)), key=lambda one: -one.priority)
 
 
 def families(op: Op) -> list[_Family]:
-    return [one for one in _serving(type(op)) if one.when(op)]
+    kind: type = type(op)
+    return [one for one in _serving(kind) if one.when(op)]
 
 
 def variants(node: Node, target: Target) -> Iterator[Variant]:
