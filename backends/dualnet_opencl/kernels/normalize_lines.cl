@@ -34,10 +34,7 @@ KERNEL(normalize_lines) {
     real spread = team_sum(n, team, squares, SUM_OF_LANES(total));
 
 #if PHASE == SUMMARISE
-    if (team.stores && team.member == 0) {
-        summaries_store(mean, team.line, team.part, 0);
-        summaries_store(spread, team.line, team.part, 1);
-    }
+    STORE_SUMMARY(mean, spread);
 #else
     real scale = 1 / sqrt(spread / n.length + n.epsilon + n.epsilon_rest);
     if (team.stores) EACH_VECTOR(i) finish((input_load(team.line, i) - mean) * scale, team.line, i);

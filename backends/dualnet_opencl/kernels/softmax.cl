@@ -33,10 +33,7 @@ KERNEL(softmax) {
     real sum = team_sum(n, team, sums, SUM_OF_LANES(total));
 
 #if PHASE == SUMMARISE
-    if (team.stores && team.member == 0) {
-        summaries_store(top, team.line, team.part, 0);
-        summaries_store(sum, team.line, team.part, 1);
-    }
+    STORE_SUMMARY(top, sum);
 #else
     if (team.stores) EACH_VECTOR(i) finish(exp(input_load(team.line, i) - top) / sum, team.line, i);
 #endif

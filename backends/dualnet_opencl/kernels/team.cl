@@ -40,6 +40,9 @@ INLINE Team my_team(Sizes n) {
 #define SUM_OF_LANES(v) ((v.x + v.y) + (v.z + v.w))
 #define OR_PAST_THE_END(v, i, other) \
     (reals)(v.x, i + 1 < n.length ? v.y : other, i + 2 < n.length ? v.z : other, i + 3 < n.length ? v.w : other)
+#define STORE_SUMMARY(a, b)               \
+    if (team.stores && team.member == 0) \
+        summaries_store(a, team.line, team.part, 0), summaries_store(b, team.line, team.part, 1)
 #define WHOLE 0
 #define SUMMARISE 1
 #define MERGE 2
