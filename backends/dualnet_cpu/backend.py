@@ -7,12 +7,12 @@ from collections.abc import Iterable, Mapping
 import llvmlite
 
 from dualnet.backend import Backend, Device, Executable, Kernel, Refusal
-from dualnet.constant import WeightStore
 from dualnet.errors import BackendError, InputError
 from dualnet.graph import Graph, Node, Op
 from dualnet.ops.elementwise import unfuse
 from dualnet.options import Options
 from dualnet.schedule import schedule
+from dualnet_cpu.bands import bring_layers_together
 from dualnet_cpu.executable import CpuExecutable
 from dualnet_cpu.families import families_for
 from dualnet_cpu.launch import Machine
@@ -30,7 +30,7 @@ class Cpu(Backend):
             raise BackendError(self.device.problem)
         if options.device not in (None, 0, self.device, self.device.name):
             raise InputError(f"the cpu backend has no device {options.device!r}; it has only {self.device.name!r}")
-        self._machine = Machine(host_target(), int(options.threads or default_threads()), l2_bytes(), WeightStore())
+        self._machine = Machine(host_target(), int(options.threads or default_threads()), l2_bytes())
         self._workspaces = Workspaces(self._machine.threads)
 
     @classmethod
@@ -57,6 +57,9 @@ class Cpu(Backend):
                 yield kernel
         if not offered:
             raise Refusal(f"no kernel computes {core.label} of {', '.join(map(repr, inputs))}")
+
+    def prepare(self, graph: Graph) -> None:
+        bring_layers_together(graph)
 
     def compile(self, graph: Graph, kernels: Mapping[Node, Kernel]) -> Executable:
         tasks = schedule(graph, kernels, lambda node, *_: next(iter(self.kernels(node))), self.options.optimize)

@@ -5,10 +5,11 @@ from __future__ import annotations
 import ctypes
 import itertools
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
+from tqdm import tqdm
 
 from dualnet.backend import Executable, Observation
 from dualnet.errors import BackendError, blaming
@@ -18,7 +19,9 @@ from dualnet.schedule import Schedule, Task
 from dualnet.strides import View
 from dualnet.tensor import Memory
 from dualnet_cpu import team_drivers
-from dualnet_cpu.launch import CACHE_LINE, MAX_JOBS, CpuKernel, HostLaunch, Launch, Machine
+from dualnet_cpu.allocation import CACHE_LINE
+from dualnet_cpu.bands import chain_launch, find_chains
+from dualnet_cpu.launch import MAX_JOBS, CpuKernel, HostLaunch, Launch, Machine
 from dualnet_cpu.linker import FIRST_TENSOR, Linker
 from dualnet_cpu.team import TEAM, callable_from_python
 from dualnet_cpu.team_drivers import CANCEL, PAUSED, RESUME, START, Stretch
@@ -39,24 +42,37 @@ class CpuExecutable(Executable):
         self._inputs = [(value.shape, value.dtype) for value in graph.inputs]
         self._outputs = [(value.shape, value.dtype) for value in graph.outputs]
         self.steps = [(task.node, task.kernel) for task in schedule.tasks]
+        chains = {chain.start: chain for chain in find_chains(schedule.tasks, machine)}
         self.arena_bytes = sum(assign_offsets(schedule.arena_buffers, CACHE_LINE))
         self._linker = Linker(machine.weights, len(graph.inputs))
         self._launches: list[Launch | HostLaunch] = []
         self._owners: list[int] = []
-        for index, task in enumerate(schedule.tasks):
+        for index, task in enumerate(tqdm(self._tasks, "compiling CPU kernels", leave=False, disable=None, delay=2)):
             assert isinstance(task.kernel, CpuKernel)
             launches = task.kernel.launches(task)
             self._launches += launches
             self._owners += [index] * len(launches)
+        self._stepwise = range(len(self._launches))
+        shipped = self._add_banded(chains) if chains else self._stepwise
         self._link()
         native = [launch for launch in self._launches if isinstance(launch, Launch)]
         self._seats = min(machine.threads, max((launch.jobs for launch in native), default=1))
         scratch_bytes = max((launch.scratch for launch in native), default=0)
         bases = FIRST_TENSOR + len(graph.inputs) + len(graph.outputs)
         self._needs = Needs(self.arena_bytes, scratch_bytes, len(self._template), bases)
-        self._parts = self._cut(range(len(self._launches)))
+        self._parts = self._cut(shipped)
         self._lead = callable_from_python(team_drivers.lead)
         TEAM.provide(workspaces.owner, self._seats - 1)
+
+    def _add_banded(self, chains: Mapping[int, range]) -> range:
+        """List the launches again, with one for each chain. `profile` and `observe` go on using the first list."""
+        chained = {index for chain in chains.values() for index in chain}
+        for launch, owner in list(zip(self._launches, self._owners, strict=True)):
+            if owner in chains or owner not in chained:
+                tasks = [self._tasks[index] for index in chains.get(owner, ())]
+                self._launches.append(chain_launch(tasks, self._machine) if tasks else launch)
+                self._owners.append(owner)
+        return range(len(self._stepwise), len(self._launches))
 
     def _link(self) -> None:
         linker, end = self._linker, 0
@@ -97,23 +113,23 @@ class CpuExecutable(Executable):
 
     def profile(self, inputs: Sequence[Memory]) -> list[float]:
         workspace, _outputs = self._begin(inputs)
-        seconds = np.zeros(len(self._launches))
+        seconds = np.zeros(len(self._stepwise))
         try:
-            for part in self._parts:
+            for part in self._cut(self._stepwise):
                 times, start = np.zeros(len(seconds) + 1, np.int64), time.perf_counter()
                 workspace.note_times_in(times)
                 self._run_part(part, workspace)
-                spans = np.diff(times[times != 0]) / 1e9 if part.address else [time.perf_counter() - start]
+                spans = np.diff(np.sort(times[times != 0])) / 1e9 if part.address else [time.perf_counter() - start]
                 seconds[part.first : part.first + len(spans)] = spans
         finally:
             workspace.note_times_in(None)
             self._workspaces.give_back(workspace)
-        return np.bincount(np.array(self._owners, int), seconds, len(self._tasks)).tolist()
+        return np.bincount(np.array(self._owners[: len(seconds)], int), seconds, len(self._tasks)).tolist()
 
     def observe(self, inputs: Sequence[Memory]) -> Iterator[Observation]:
         workspace, _outputs = self._begin(inputs)
         try:
-            for owner, numbers in itertools.groupby(range(len(self._owners)), self._owners.__getitem__):
+            for owner, numbers in itertools.groupby(self._stepwise, self._owners.__getitem__):
                 task = self._tasks[owner]
                 read = [None if x.buffer.constant else self._array(x, workspace).copy("K") for x in task.inputs]
                 for part in self._cut(list(numbers)):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,10 +13,10 @@ from dualnet.constant import WeightStore
 from dualnet.errors import DualnetError
 from dualnet.schedule import Task
 from dualnet.strides import Arrangement
+from dualnet_cpu.allocation import Slabs
 from dualnet_cpu.codegen.native import driver
 from dualnet_cpu.machine import Target
 
-CACHE_LINE = 64
 MAX_JOBS = 1 << 19
 CHANNELS_LAST = Arrangement(((0,), (2,), (3,), (1,)))
 _JOBS_PER_THREAD = 8
@@ -30,7 +30,8 @@ class Machine:
     target: Target
     threads: int
     l2_bytes: int
-    weights: WeightStore
+    weights: WeightStore = field(default_factory=WeightStore)
+    slabs: Slabs = field(default_factory=Slabs)
 
 
 class Launch(NamedTuple):
@@ -55,10 +56,20 @@ class HostLaunch(NamedTuple):
     function: Callable[[list[np.ndarray], list[np.ndarray]], None]
 
 
+class Lines(NamedTuple):
+    """A function with the arguments of `sweep.Block` that computes some lines of an image, for `bands`."""
+
+    function: int
+    arguments: Sequence[Any]
+    scratch: int
+
+
 @dataclass(eq=False, kw_only=True)
 class CpuKernel(Kernel):
     launches: Callable[[Task], Sequence[Launch | HostLaunch]]
     """Compiles and packs, now that the places of the tensors are known."""
+    lines: Callable[[Task, int], Lines] | None = None
+    """For a convolution or pooling: the same work, at most so many lines at a time, with the very same results."""
 
 
 def ceil_div(a: int, b: int) -> int:
@@ -67,14 +78,6 @@ def ceil_div(a: int, b: int) -> int:
 
 def round_up(a: int, multiple: int) -> int:
     return ceil_div(a, multiple) * multiple
-
-
-def aligned_zeros(shape: int | Sequence[int], dtype: Any = np.uint8) -> np.ndarray:
-    """An array that starts on a cache line."""
-    nbytes = int(np.prod(shape)) * np.dtype(dtype).itemsize
-    block = np.zeros(nbytes + CACHE_LINE, np.uint8)
-    start = -block.ctypes.data % CACHE_LINE
-    return block[start : start + nbytes].view(dtype).reshape(shape)
 
 
 def job_count(machine: Machine, cycles: float, most: int) -> int:

@@ -9,7 +9,7 @@ import numpy as np
 
 from dualnet.constant import Constant, WeightStore
 from dualnet.strides import Buffer, View
-from dualnet_cpu.launch import aligned_zeros
+from dualnet_cpu.allocation import aligned_zeros
 
 ABSOLUTE, WORDS, ARENA, FIRST_TENSOR = range(4)
 """The slots of a run's base addresses: 0, the words themselves, the arena, then each input and each output."""
@@ -22,6 +22,7 @@ class Linker:
         self._weights, self._inputs = weights, inputs
         self.words: list[int] = []
         self.slots: list[int] = []
+        self._records: dict[int, tuple[int, Sequence[Any]]] = {}
         self._held: dict[int, np.ndarray] = {}
         """The arrays that the words point to."""
 
@@ -50,7 +51,9 @@ class Linker:
         if isinstance(field, np.generic):
             return ABSOLUTE, int.from_bytes(field.tobytes(), "little", signed=True)
         if isinstance(field, tuple | list):
-            return WORDS, self.add(field)
+            if id(field) not in self._records:
+                self._records[id(field)] = self.add(field), field
+            return WORDS, self._records[id(field)][0]
         return ABSOLUTE, int(field or 0)
 
     def _dense(self, constant: Constant) -> np.ndarray:

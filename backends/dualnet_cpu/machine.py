@@ -6,7 +6,7 @@ import contextlib
 import math
 import os
 import platform
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
 
@@ -33,7 +33,6 @@ declare <16 x float> @llvm.fmuladd.v16f32(<16 x float>, <16 x float>, <16 x floa
 declare <8 x i64> @llvm.ctpop.v8i64(<8 x i64>)
 declare <8 x i64> @llvm.bswap.v8i64(<8 x i64>)
 """
-_DEFAULT_L2_BYTES = 512 << 10
 
 
 @dataclass(frozen=True)
@@ -50,10 +49,16 @@ class Target:
     """It has a vector instruction for population counts."""
     shuffles_bytes: bool = False
     """It has x86's `pshufb`, a table look-up for each byte, on its widest vectors."""
+    l1_bytes: int = 32 << 10
 
     @property
     def is_x86(self) -> bool:
         return self.triple.startswith("x86_64")
+
+    @property
+    def streamed_bytes(self) -> float:
+        """Roughly how many bytes a cycle one core gets from beyond its own caches. On a mesh of Xeons, few."""
+        return 3 if self.vector_bytes == 64 and not self.cpu.startswith("znver") else 6
 
     def lanes(self, dtype: np.dtype) -> int:
         return self.vector_bytes // dtype.itemsize
@@ -84,7 +89,7 @@ def host_target() -> Target:
     triple, features = llvm.get_process_triple(), ""
     with contextlib.suppress(RuntimeError):  # some systems do not tell
         features = llvm.get_host_cpu_features().flatten()
-    host = probe_target(triple, llvm.get_host_cpu_name(), features)
+    host = replace(probe_target(triple, llvm.get_host_cpu_name(), features), l1_bytes=_cache_bytes(0, 32 << 10))
     if not (name := os.environ.get("NUMBA_CPU_NAME")):
         return host
     named = probe_target(triple, name, os.environ.get("NUMBA_CPU_FEATURES", ""))
@@ -107,9 +112,13 @@ def cpu_name() -> str:
 
 
 @cache
+def _cache_bytes(index: int, usual: int) -> int:
+    size = _text(f"/sys/devices/system/cpu/cpu0/cache/index{index}/size").removesuffix("K")
+    return int(size) << 10 if size.isdecimal() and int(size) << 10 >= usual // 2 else usual
+
+
 def l2_bytes() -> int:
-    size = _text("/sys/devices/system/cpu/cpu0/cache/index2/size").removesuffix("K")
-    return int(size) << 10 if size.isdecimal() and int(size) >= 128 else _DEFAULT_L2_BYTES
+    return _cache_bytes(2, 512 << 10)
 
 
 def quota_cores(cgroups: Path = Path("/sys/fs/cgroup"), membership: Path = Path("/proc/self/cgroup")) -> float:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
 
@@ -10,13 +11,14 @@ import numpy as np
 from dualnet.constant import Constant
 from dualnet.expr import compute_dtype
 from dualnet.strides import View
+from dualnet_cpu.allocation import CACHE_LINE
 from dualnet_cpu.codegen.native import driver
 from dualnet_cpu.codegen.primitives import call, clear, copy, inlined, load, read, store
-from dualnet_cpu.launch import CACHE_LINE, MAX_JOBS, Launch, Machine, ceil_div, job_count, round_up
+from dualnet_cpu.launch import MAX_JOBS, Launch, Lines, Machine, ceil_div, job_count, round_up
 from dualnet_cpu.sink import Sink
 from dualnet_cpu.strips import Tile, pack_panel, pack_panels, strip, tile_of
 
-_LARGEST_BLOCK_BYTES = 3 << 20
+_LARGEST_BLOCK_BYTES, _BANDED_BLOCK_BYTES = 3 << 20, 64 << 10
 
 
 class Rows(NamedTuple):
@@ -28,6 +30,10 @@ class Rows(NamedTuple):
     line_stride: int
     pixels: int
     pixel_stride: int
+
+    @property
+    def total(self) -> int:
+        return self.images * self.lines * self.pixels
 
 
 class Band(NamedTuple):
@@ -73,14 +79,16 @@ class Right(NamedTuple):
 
 
 class Split(NamedTuple):
-    """A job is a block of rows times a group of panels. With `rows_outside`, consecutive jobs share their rows."""
+    """A job is a block of rows times a group of panels."""
 
     row_blocks: int
     groups: int
-    rows_outside: bool
+    panels_outside: bool = False
+    """Whether consecutive jobs share their panels, and not their rows."""
 
 
 class _Product(NamedTuple):
+    multiply_rows: int
     strip: int
     tail_strip: int
     pack: int
@@ -96,13 +104,15 @@ class _Product(NamedTuple):
     spans: Any
     span_count: int
     row_count: int
+    block_rows: int
     columns: int
     tile_rows: int
     width: int
     panel_bytes: int
     row_blocks: int
     groups: int
-    rows_outside: int
+    panels_outside: bool
+    fetches_rows: bool
     panel_at: int
     band_at: int
 
@@ -156,15 +166,12 @@ def _copy_band(band: Band, source: int, target: int, first_line: int, stop_line:
 
 
 @driver
-def product_job(arguments: int, job: int, scratch: int) -> int:
+def multiply_rows(
+    arguments: int, first: int, count: int, unit: int, is_new: int, scratch: int, source_shift: int, shift: int
+) -> int:
+    """Some rows times one group of panels. Unless they are new, the scratch space already describes them."""
     p = read(_Product, arguments)
-    rows, units = read(Rows, p.rows), p.span_count * p.groups
-    block, unit = (job // units, job % units) if p.rows_outside else (job % p.row_blocks, job // p.row_blocks)
-    tiles, panels = (p.row_count + p.tile_rows - 1) // p.tile_rows, (p.columns + p.width - 1) // p.width
-    first = tiles * block // p.row_blocks * p.tile_rows
-    count = min(tiles * (block + 1) // p.row_blocks * p.tile_rows, p.row_count) - first
-    table, a, is_new = scratch + CACHE_LINE, p.a, load(scratch) != block + 1
-    store(scratch, block + 1)
+    rows, table, a = read(Rows, p.rows), scratch + CACHE_LINE, p.a + source_shift
     if is_new:
         _list_rows(rows, first, count, table)
     if p.band:
@@ -174,17 +181,72 @@ def product_job(arguments: int, job: int, scratch: int) -> int:
             _copy_band(band, a, scratch + p.band_at, line, _first_line(band, rows, first + count - 1) + band.span)
         a = scratch + p.band_at - line * band.planes * band.plane_bytes
     span, group = read(_Span, p.spans + 32 * (unit // p.groups)), unit % p.groups
+    panels = (p.columns + p.width - 1) // p.width
     for index in range(panels * group // p.groups, panels * (group + 1) // p.groups):
         column = index * p.width
-        columns, panel, ahead = min(p.width, p.columns - column), p.b + span.b_offset, p.panel_bytes
+        columns, panel = min(p.width, p.columns - column), p.b + span.b_offset
+        ahead, nbytes = panel + (index + 1) * p.panel_bytes, 0 if p.pack else p.panel_bytes
+        if p.fetches_rows:  # the weights stay in cache, so each panel fetches its share of the next block instead
+            nbytes = count * rows.pixel_stride // panels
+            ahead = a + load(table + 8 * count - 8) + rows.pixel_stride + index * nbytes
         if p.pack:
-            source, panel, ahead = panel + column * p.b_column_stride, scratch + p.panel_at, 0
+            source, panel = panel + column * p.b_column_stride, scratch + p.panel_at
             call(p.pack, panel, source, p.depth, columns, p.b_row_stride, p.b_column_stride)
         else:
             panel += index * p.panel_bytes
         routine = p.strip if columns == p.width else p.tail_strip
         left, row, column = a + span.a_offset, span.first_row + first, span.first_column + column
-        call(routine, left, table, p.term_offsets, p.depth, panel, ahead, p.sink, 0, row, count, column, columns)
+        call(
+            routine,
+            left,
+            left,
+            table,
+            p.term_offsets,
+            p.depth,
+            panel,
+            ahead,
+            nbytes,
+            p.sink,
+            shift,
+            row,
+            count,
+            column,
+            columns,
+        )
+    return 0
+
+
+@driver
+def product_job(arguments: int, job: int, scratch: int) -> int:
+    p = read(_Product, arguments)
+    units = p.span_count * p.groups
+    block, unit = (job % p.row_blocks, job // p.row_blocks) if p.panels_outside else (job // units, job % units)
+    tiles = (p.row_count + p.tile_rows - 1) // p.tile_rows
+    first = tiles * block // p.row_blocks * p.tile_rows
+    count = min(tiles * (block + 1) // p.row_blocks * p.tile_rows, p.row_count) - first
+    call(p.multiply_rows, arguments, first, count, unit, load(scratch) != block + 1, scratch, 0, 0)
+    store(scratch, block + 1)
+    return 0
+
+
+@driver
+def product_lines(
+    arguments: int,
+    first_line: int,
+    stop_line: int,
+    first_column: int,
+    stop_column: int,
+    scratch: int,
+    source_shift: int,
+    shift: int,
+) -> int:
+    """Takes the arguments of `sweep.Block`, but always computes all columns."""
+    p = read(_Product, arguments)
+    pixels, most = read(Rows, p.rows).pixels, p.block_rows
+    for first in range(first_line * pixels, stop_line * pixels, most):
+        call(
+            p.multiply_rows, arguments, first, min(most, stop_line * pixels - first), 0, 1, scratch, source_shift, shift
+        )
     return 0
 
 
@@ -196,17 +258,24 @@ def split_product(
     cycles = spans * rows * panels * tile.vectors * (depth + 8) / 2
     jobs = ceil_div(job_count(machine, cycles, spans * tiles * panels), spans)
     weight_bytes = depth * columns * 4
-    by_panels = weight_bytes > rows * row_bytes
-    block_bytes = _LARGEST_BLOCK_BYTES if weight_bytes > machine.l2_bytes else machine.l2_bytes // 4
-    row_blocks = ceil_div(rows * (row_bytes + (0 if weight_bytes > machine.l2_bytes else 4 * columns)), block_bytes)
-    if not by_panels:  # each block reads all weights, which a few tiles must pay for
-        row_blocks = max(row_blocks, min(jobs, tiles // 4))
-    row_blocks = max(row_blocks, ceil_div(jobs, panels) if panels < 2 * machine.threads else 1)
-    if row_blocks > 1 and spans == 1 and not by_panels:
-        row_blocks = round_up(row_blocks, machine.threads)
-    row_blocks = max(1, min(row_blocks, tiles, MAX_JOBS // spans))
-    groups = min(ceil_div(jobs, row_blocks), panels, MAX_JOBS // (spans * row_blocks))
-    return Split(row_blocks, groups, rows_outside=True)
+    most_blocks = min(tiles, MAX_JOBS // spans)
+    if weight_bytes > machine.l2_bytes // 2:  # each block streams all the weights, so blocks must be long
+        row_blocks = ceil_div(rows * row_bytes, _LARGEST_BLOCK_BYTES)
+    else:
+        row_blocks = ceil_div(rows * (row_bytes + 4 * columns), machine.l2_bytes // 4)
+    panels_outside = weight_bytes > rows * row_bytes and (row_blocks == 1 or weight_bytes > machine.l2_bytes // 8)
+    if panels_outside and rows * row_bytes <= _LARGEST_BLOCK_BYTES:
+        units = panels * spans  # where they are few, cut the rows too, so that all threads get equal shares
+        uneven = jobs > 1 and units < 4 * machine.threads
+        row_blocks = machine.threads // math.gcd(units, machine.threads) if uneven else 1
+    else:
+        panels_outside = False
+        if weight_bytes <= machine.l2_bytes // 2 or panels < machine.threads:
+            row_blocks = max(row_blocks, min(jobs, tiles // 4))
+        if jobs > 1 and spans == 1:
+            row_blocks = round_up(row_blocks, machine.threads)
+    row_blocks = min(row_blocks, most_blocks)
+    return Split(row_blocks, min(ceil_div(jobs, row_blocks), panels, MAX_JOBS // (spans * row_blocks)), panels_outside)
 
 
 def packed(
@@ -214,29 +283,50 @@ def packed(
 ) -> Right:
     """`matrices(array)` turns the constant into (count, depth, columns). `how` must identify that function."""
     tail = round_up(columns % tile.width, tile.lanes)
-    data = machine.weights.get(constant, (how, tile.width), lambda array: pack_panels(matrices(array), tile, tail))
+    data = machine.weights.get(
+        constant, (how, tile.width), lambda array: pack_panels(machine.slabs, matrices(array), tile, tail)
+    )
     return Right(data, columns, data.strides[0])
 
 
 def multiply(machine: Machine, tile: Tile, left: Left, right: Right, spans: np.ndarray, sink: Sink) -> Launch:
     """`spans` has a `_Span` in each row."""
+    rows, band = left.rows, left.band
+    fresh_bytes = abs(rows.pixel_stride) * (band.planes * band.step if band else 1)  # what each next row adds
+    row_bytes = min(left.depth * left.view.dtype.itemsize, fresh_bytes or 1 << 40)
+    split = split_product(machine, tile, rows.total, row_bytes, left.depth, right.columns, len(spans))
+    block_rows = ceil_div(ceil_div(rows.total, tile.rows), split.row_blocks) * tile.rows
+    record, scratch = _describe(machine, tile, left, right, spans, sink, split, block_rows)
+    return Launch(product_job, record, len(spans) * split.row_blocks * split.groups, scratch)
+
+
+def multiply_lines(
+    machine: Machine, tile: Tile, left: Left, right: Right, spans: np.ndarray, sink: Sink, most: int
+) -> Lines:
+    row_bytes = 4 * (left.depth + right.columns)
+    block_rows = min(most * left.rows.pixels, max(_BANDED_BLOCK_BYTES // row_bytes // tile.rows, 8) * tile.rows)
+    record, scratch = _describe(machine, tile, left, right, spans, sink, Split(1, 1), block_rows)
+    return Lines(product_lines.address(), record, scratch)
+
+
+def _describe(
+    machine: Machine, tile: Tile, left: Left, right: Right, spans: np.ndarray, sink: Sink, split: Split, block_rows: int
+) -> tuple[_Product, int]:
+    """The record, and the bytes of scratch space for blocks of so many rows."""
     dtype, rows, band = left.view.dtype, left.rows, left.band
-    row_count, size = rows.images * rows.lines * rows.pixels, compute_dtype(dtype).itemsize
     live, adjacent, rest = isinstance(right.data, View), left.term_offsets is None, right.columns % tile.width
     if live:  # its width may change with the input's shape, which must not change the code
         tail, masked = tile, tile.vectors
     else:
         tail = tile_of(machine.target, dtype, ceil_div(rest, tile.lanes) or tile.vectors)
         masked = int(rest % tile.lanes > 0)
-    row_bytes = min(
-        left.depth * dtype.itemsize, abs(rows.pixel_stride) * (band.planes * band.step if band else 1) or 1 << 40
-    )
-    split = split_product(machine, tile, row_count, row_bytes, left.depth, right.columns, len(spans))
-    block_rows = ceil_div(ceil_div(row_count, tile.rows), split.row_blocks) * tile.rows
-    panel_bytes = left.depth * tile.width * size
+    if rows.total == 1:
+        tile, tail = tile._replace(rows=1), tail._replace(rows=1)
+    panel_bytes = left.depth * tile.width * compute_dtype(dtype).itemsize
     panel_at = round_up(CACHE_LINE + 8 * block_rows, CACHE_LINE)
     band_at = panel_at + round_up(panel_bytes, CACHE_LINE) * live
     record = _Product(
+        multiply_rows=multiply_rows.address(),
         strip=strip.address(dtype, tile, adjacent, 0, sink.form) if live or right.columns >= tile.width else 0,
         tail_strip=strip.address(dtype, tail, adjacent, masked, sink.form) if live or rest else 0,
         pack=pack_panel.address(right.data.dtype, tile) if live else 0,
@@ -251,19 +341,20 @@ def multiply(machine: Machine, tile: Tile, left: Left, right: Right, spans: np.n
         b_column_stride=right.column_stride,
         spans=np.ascontiguousarray(spans, np.int64),
         span_count=len(spans),
-        row_count=row_count,
+        row_count=rows.total,
+        block_rows=block_rows,
         columns=right.columns,
         tile_rows=tile.rows,
         width=tile.width,
         panel_bytes=panel_bytes,
         row_blocks=split.row_blocks,
         groups=split.groups,
-        rows_outside=split.rows_outside,
+        panels_outside=split.panels_outside,
+        fetches_rows=adjacent and not band and split.groups == 1 and split.row_blocks > 2 * machine.threads,
         panel_at=panel_at,
         band_at=band_at,
     )
-    scratch = band_at + (_band_bytes(band, rows, block_rows) if band else 0)
-    return Launch(product_job, record, len(spans) * split.row_blocks * split.groups, scratch)
+    return record, band_at + (_band_bytes(band, rows, block_rows) if band else 0)
 
 
 def _band_bytes(band: Band, rows: Rows, block_rows: int) -> int:

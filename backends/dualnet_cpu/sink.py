@@ -43,6 +43,8 @@ class Form(NamedTuple):
     expr: Expr | None = None
     operands: int = 0
     literals: tuple[Literal["zero", "nan", "any"], ...] = ()
+    private: bool = False
+    """The output is the thread's own scratch space, and so is in its cache."""
 
     @property
     def cost(self) -> int:
@@ -100,7 +102,7 @@ def sink_of(task: Task, row_axes: Sequence[int], column_axis: int) -> Sink:
 
 def private_sink(dtype: np.dtype, row_bytes: int) -> Sink:
     """A plain matrix at whatever address the routine gets as its `shift`."""
-    return Sink(Form((Access(dtype, "adjacent"),)), [0, 0, 0, row_bytes, dtype.itemsize], 0, 0)
+    return Sink(Form((Access(dtype, "adjacent"),), private=True), [0, 0, 0, row_bytes, dtype.itemsize], 0, 0)
 
 
 class Cursor:
@@ -153,8 +155,8 @@ class Cursor:
     def prefetch(self, column: Vec | int) -> None:
         """Start to fetch that column of each tensor whose columns are adjacent."""
         for tensor, access in enumerate(self._form.tensors):
-            if access.columns == "adjacent":
-                self._e.prefetch(self._at(tensor, column)[0])
+            if access.columns == "adjacent" and not access.same_rows:
+                self._e.prefetch(self._at(tensor, column)[0], to_write=tensor == 0)
 
     def put(self, column: Vec | int, value: Vec, mask: Vec | None = None) -> None:
         self.store(column, self.finish(column, [value], value.lanes, mask), mask)

@@ -2,27 +2,33 @@
 
 A panel holds `depth` rows of a tile's width, one after the other. The left matrix is never packed: a table gives each
 row's offset and, unless they are adjacent, another gives each term's offset within a row. That covers convolution too.
+
+A long sum is taken in parts. That keeps each part of the panel in L1 while the tiles pass it, and it rounds less.
 """
 
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import partial
+from itertools import chain, product
 from typing import NamedTuple
 
 import numpy as np
 
 from dualnet.expr import compute_dtype
+from dualnet_cpu.allocation import CACHE_LINE, Slabs
 from dualnet_cpu.codegen.emitter import Emitter, Variable
 from dualnet_cpu.codegen.native import routine
 from dualnet_cpu.codegen.vectors import Vec
-from dualnet_cpu.launch import CACHE_LINE, Machine, aligned_zeros, ceil_div
+from dualnet_cpu.launch import Machine, ceil_div
 from dualnet_cpu.machine import Target
-from dualnet_cpu.sink import Form, runs
+from dualnet_cpu.sink import Cursor, Form, runs
 
 # For each count of vector registers: a tile's width in vectors, its rows, and the share of the peak that it reaches.
 _TILES = {16: {1: (8, 0.7), 2: (6, 1.0), 3: (4, 0.97)}, 32: {1: (8, 0.55), 2: (8, 0.9), 3: (8, 0.99), 4: (6, 1.0)}}
 _UNROLL = 4
-_LONE_ROW_BLOCK = 128  # terms that are summed by themselves, so that a long fully connected layer rounds little
+_GROUP_TILES = 42  # whose unfinished sums wait on the stack; the last two may be the low tiles of a ragged end
+_LONE_PART_TERMS = 128  # a lone row reads its panel once, so its parts serve accuracy alone
 
 
 class Tile(NamedTuple):
@@ -42,7 +48,7 @@ def tile_of(target: Target, dtype: np.dtype, vectors: int) -> Tile:
     return Tile(_TILES[target.registers][vectors][0], vectors, target.lanes(compute_dtype(dtype)))
 
 
-def ranked_tiles(machine: Machine, dtype: np.dtype, columns: int, depth: int, narrow_tail: bool = True) -> list[Tile]:
+def ranked_tiles(machine: Machine, dtype: np.dtype, columns: int, narrow_tail: bool = True) -> list[Tile]:
     """The best first. The count of rows plays no part, so that one packing serves every input shape."""
     target, choices = machine.target, _TILES[machine.target.registers]
     needed = ceil_div(columns, target.lanes(compute_dtype(dtype)))
@@ -50,17 +56,16 @@ def ranked_tiles(machine: Machine, dtype: np.dtype, columns: int, depth: int, na
     def time(vectors: int) -> float:
         panels, rest = divmod(needed, vectors)
         tail = rest if narrow_tail or not rest else vectors
-        spills = depth * vectors * target.vector_bytes > machine.l2_bytes // 2  # then a panel does not stay in L2
-        return (panels * vectors / choices[vectors][1] + (tail and tail / choices[tail][1])) * (1.15 if spills else 1)
+        return panels * vectors / choices[vectors][1] + (tail and tail / choices[tail][1])
 
     return [tile_of(target, dtype, vectors) for vectors in sorted(choices, key=time) if vectors <= needed]
 
 
-def pack_panels(matrices: np.ndarray, tile: Tile, tail_width: int) -> np.ndarray:
+def pack_panels(slabs: Slabs, matrices: np.ndarray, tile: Tile, tail_width: int) -> np.ndarray:
     """Each (depth, columns) matrix as whole panels, and then one of `tail_width` for any columns left."""
     count, depth, columns = matrices.shape
     whole = columns - columns % tile.width
-    packed = aligned_zeros(
+    packed = slabs.zeros(
         (count, depth * (whole + (tail_width if whole < columns else 0))), compute_dtype(matrices.dtype)
     )
     panels = packed[:, : depth * whole].reshape(count, -1, depth, tile.width)
@@ -91,19 +96,26 @@ def pack_panel(e: Emitter, dtype: np.dtype, tile: Tile) -> None:
 def strip(e: Emitter, dtype: np.dtype, tile: Tile, adjacent: bool, masked: int, form: Form) -> None:
     """`dtype` is the left matrix's. The last `masked` vectors of a row may reach past `columns`.
 
-    Meanwhile it fetches the `ahead` bytes that follow the panel, where the next one lies.
+    Meanwhile it fetches the bytes at `ahead`, which a later call will read, evenly over its time. With a private
+    sink it also fetches the rows that lie at `next_a` as these do at `a`.
     """
-    a, row_offsets, term_offsets, depth, panel, ahead, sink, shift, first_row, rows, column, columns = e.arguments(12)
+    a, next_a, row_offsets, term_offsets, depth, panel, ahead, ahead_bytes, *output = e.arguments(14)
+    sink, shift, first_row, rows, column, columns = output
     computed = compute_dtype(dtype)
     vector_bytes = tile.lanes * computed.itemsize
     zero = e.constant(0, computed, tile.lanes)
-    sums = [[e.variable(zero) for _ in range(tile.vectors)] for _ in range(tile.rows)]
-    unrolled = depth & -_UNROLL
-    fetches = max(1, tile.vectors * vector_bytes // CACHE_LINE)
-    fetch_step = e.min(
-        ahead // e.max((rows + tile.rows - 1) // tile.rows * (depth // _UNROLL) * fetches, 1) + 1, CACHE_LINE
-    )
-    fetched = e.variable(panel + depth * (tile.vectors * vector_bytes))
+    lone = tile.rows == 1  # a lone row would wait for each sum in turn, so it keeps several
+    sums = [[e.variable(zero) for _ in range(tile.vectors)] for _ in range(_UNROLL if lone else tile.rows)]
+    fetches = max(2, tile.vectors * vector_bytes // CACHE_LINE)
+    chances = (rows + tile.rows - 1) // tile.rows * (depth // _UNROLL) * fetches
+    row_bytes, group_rows = tile.vectors * vector_bytes, (_GROUP_TILES - 2) * tile.rows
+    most_terms = _LONE_PART_TERMS if lone else e.target.l1_bytes * 2 // 3 // row_bytes & -_UNROLL
+    parts = e.max((depth + most_terms * 3 // 4) // most_terms, 1)
+    part_terms = (depth + parts * _UNROLL - 1) // (parts * _UNROLL) * _UNROLL
+    # Where one group of tiles passes over the panel, the next parts of this panel come before the next panel.
+    if_near = e.min(ahead, panel + part_terms * row_bytes * 2)
+    ahead = e.select(ahead.eq(panel + depth * row_bytes) & (rows <= group_rows), if_near, ahead)
+    fetched, fetch_step = e.variable(ahead), e.min(ahead_bytes // e.max(chances, 1) + 1, CACHE_LINE)
 
     def add_term(starts: list[Vec], term: Vec, index: Vec, totals: list[list[Variable]]) -> None:
         """`index` is the term once more, as an opaque value."""
@@ -115,48 +127,60 @@ def strip(e: Emitter, dtype: np.dtype, tile: Tile, adjacent: bool, masked: int, 
             for weight, total in zip(weights, row, strict=True):
                 total.value = e.fma(factor, weight, total.value)
 
-    def multiply(table: Vec, height: int) -> None:
+    def multiply(table: Vec, start: Vec, stop: Vec, height: int) -> None:
         starts = [a + e.load(table + 8 * row) for row in range(height)]
-        # A lone row would wait for each sum in turn, so it keeps several, which also rounds less.
-        chains = [sums[index : index + 1] for index in range(_UNROLL)] if height == 1 else [sums] * _UNROLL
-
-        def add_terms(start: Vec | int, stop: Vec) -> None:
-            for term in e.range(start, stop, _UNROLL):
-                for index in range(fetches):
-                    e.prefetch(fetched.value + fetch_step * index)
-                fetched.value += fetch_step * fetches
-                hidden = e.opaque(term)
-                for index, chain in enumerate(chains):
-                    add_term(starts, term + index, hidden + index, chain)
-
-        if height == 1:
-            blocks = [e.variable(zero) for _ in range(tile.vectors)]
-            for start in e.range(0, unrolled, _LONE_ROW_BLOCK):
-                add_terms(start, e.min(unrolled, start + _LONE_ROW_BLOCK))
-                for total, first, second, third, fourth in zip(blocks, *sums[:_UNROLL], strict=True):
-                    total.value += (first.value + second.value) + (third.value + fourth.value)
-                    first.value = second.value = third.value = fourth.value = zero
-            for total, first in zip(blocks, sums[0], strict=True):
-                first.value = total.value
-        else:
-            add_terms(0, unrolled)
-        for term in e.range(unrolled, depth):
+        whole = stop - ((stop - start) & (_UNROLL - 1))
+        chains = [sums[index : index + 1] for index in range(_UNROLL)] if lone else [sums] * _UNROLL
+        for term in e.range(start, whole, _UNROLL):
+            for index in range(fetches):
+                e.prefetch(fetched.value + fetch_step * index)
+            fetched.value += fetch_step * fetches
+            hidden = e.opaque(term)
+            for line in range(0, _UNROLL * height * dtype.itemsize * form.private, CACHE_LINE):
+                e.prefetch(starts[0] + (next_a - a) + hidden * (height * dtype.itemsize) + line)
+            for index, totals in enumerate(chains):
+                add_term(starts, term + index, hidden + index, totals)
+        for term in e.range(whole, stop):
             add_term(starts, term, e.opaque(term), sums)
+        for first, second, third, fourth in zip(*sums, strict=True) if lone else ():
+            first.value = (first.value + second.value) + (third.value + fourth.value)
 
     heights = sorted({tile.rows, *(height for height in (6, 4, 3, 2, 1) if height < tile.rows)}, reverse=True)
+    results, tile_bytes = sums[: tile.rows], tile.rows * tile.vectors * vector_bytes
+    unfinished = e.stack(_GROUP_TILES * tile_bytes)
+
+    def add_part(corner: Cursor, table: Vec, left: Vec, start: Vec, parked: Vec) -> Vec:
+        """One tile's share of the terms from `start`. Returns how many rows it took of those that are left."""
+        stop = e.min(start + part_terms, depth)
+        places = [(total, parked + i * vector_bytes) for i, total in enumerate(chain.from_iterable(results))]
+        with e.when(stop.eq(depth)):
+            for row, line in product(range(tile.rows * (not form.private)), line_starts):
+                corner.down(row).prefetch(line)
+        for total in chain.from_iterable(sums):
+            total.value = zero
+        height = _tallest(e, heights, left, partial(multiply, table, start, stop))
+        with e.when(start > 0):
+            for total, place in places:
+                total.value += e.load(place, computed, tile.lanes)
+        for is_last in e.either(stop.eq(depth)):
+            if is_last:
+                counts = [columns - index * tile.lanes for index in range(tile.vectors - masked, tile.vectors)]
+                masks = [None] * (tile.vectors - masked) + [e.first_lanes(count, tile.lanes) for count in counts]
+                corner.put_tile([[total.value for total in row] for row in results], height, masks)
+            else:
+                for total, place in places:
+                    e.store(place, total.value)
+        return height
+
+    line_starts = range(0, tile.width, CACHE_LINE // computed.itemsize)
     for top, before, count in runs(e, form, sink, first_row, rows, shift):
-        done, corner = e.variable(0), top.right(column)
-        for _ in e.while_(lambda: done.value < count):  # noqa: B023
-            for total in (total for row in sums for total in row):
-                total.value = zero
-            table = row_offsets + (before + done.value) * 8
-            height = _tallest(e, heights, count - done.value, lambda height: multiply(table, height))  # noqa: B023
-            masks = [
-                e.first_lanes(columns - index * tile.lanes, tile.lanes) if index >= tile.vectors - masked else None
-                for index in range(tile.vectors)
-            ]
-            corner.down(done.value).put_tile([[total.value for total in row] for row in sums], height, masks)
-            done.value += height
+        for group in e.range(0, count, group_rows):
+            for start in e.range(0, depth, part_terms):
+                done, stop, parked = e.variable(group), e.min(group + group_rows, count), e.variable(unfinished)
+                for _ in e.while_(lambda: done.value < stop):  # noqa: B023
+                    corner, table = top.right(column).down(done.value), row_offsets + (before + done.value) * 8
+                    done.value += add_part(corner, table, stop - done.value, start, parked.value)
+                    parked.value += tile_bytes
 
 
 def _tallest(e: Emitter, heights: list[int], rows: Vec, emit: Callable[[int], None]) -> Vec:

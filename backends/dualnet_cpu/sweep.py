@@ -32,6 +32,9 @@ class Block(NamedTuple):
     first_column: Vec
     stop_column: Vec
     scratch: Vec
+    source_shift: Vec
+    target_shift: Vec
+    """Bytes by which `bands` has moved the first input and the output. A kernel without `lines` can ignore both."""
 
 
 def block_of(e: Emitter) -> Block:
@@ -47,7 +50,7 @@ def sweep_job(arguments: int, job: int, scratch: int) -> int:
     first_row, stop_row = grid.rows * down // grid.row_blocks, grid.rows * (down + 1) // grid.row_blocks
     first_column = grains * across // grid.column_blocks * _COLUMN_GRAIN
     stop_column = min(grains * (across + 1) // grid.column_blocks * _COLUMN_GRAIN, grid.columns)
-    return call(grid.routine, grid.arguments, first_row, stop_row, first_column, stop_column, scratch)
+    return call(grid.routine, grid.arguments, first_row, stop_row, first_column, stop_column, scratch, 0, 0)
 
 
 def sweep(

@@ -13,8 +13,8 @@ from typing import Any
 import numpy as np
 
 from dualnet_cpu import team_drivers
+from dualnet_cpu.allocation import aligned_zeros
 from dualnet_cpu.codegen.native import driver
-from dualnet_cpu.launch import aligned_zeros
 from dualnet_cpu.team_drivers import LINE, LOCK, Pool
 
 _MAX_HELPERS = 1024

@@ -142,8 +142,8 @@ def work(desk_address: int, seat: int, deadline: int) -> int:
                     replace_if(failed, 0, number + 1)
                 finished += 1
                 late = deadline != 0 and _now(pool, timespec) > deadline
-            if finished:
-                atomic_add(done, finished)
+            if finished and atomic_add(done, finished) + finished == step.end and desk.times:
+                store(desk.times + 8 * number + 8, _now(pool, timespec))
             if late:
                 return PAUSED
         spins = 0
@@ -151,8 +151,6 @@ def work(desk_address: int, seat: int, deadline: int) -> int:
             spins = _relax(pool, spins)
         if atomic_load(failed):
             return FINISHED
-        if desk.times and seat == 0 and not load(desk.times + 8 * number + 8):
-            store(desk.times + 8 * number + 8, _now(pool, timespec))
     return FINISHED
 
 

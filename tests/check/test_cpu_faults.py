@@ -12,7 +12,7 @@ from dualnet_cpu import products, sink
 from dualnet_cpu.codegen import native
 from dualnet_cpu.kernels import elementwise, gather, reduction, window
 
-PRODUCT, LINES, WINDOWS = products.product_job, reduction.reduce_lines, window.narrow_windows
+PRODUCT, LINES, WINDOWS = products.multiply_rows, reduction.reduce_lines, window.narrow_windows
 FAULTS = {  # the step, the compiled function, the function to edit if that is another, and the edit
     "dropped tail": (
         "pointwise",

@@ -13,7 +13,8 @@ from dualnet.ops.matmul import Attention
 from dualnet.ops.pooling import POOL_MODES, Pool, Resample
 from dualnet.ops.reduction import REDUCE_MODES, ArgReduce, Normalize, Reduce, Softmax
 from dualnet.ops.window import Window
-from dualnet_cpu import Cpu
+from dualnet_cpu import Cpu, executable
+from dualnet_cpu import backend as cpu_backend
 from graphs import assert_close, compute, network, random
 
 pytestmark = pytest.mark.usefixtures("guard_regions")
@@ -237,3 +238,30 @@ def test_half_precision():
         return b.add(Conv(window(3), 24), y, b.constant(deep))
 
     check(layers, random((1, 8, 9, 9)), precision="f16", tolerance=2e-3)
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_chains_in_bands_equal_their_layers_one_by_one(seed, monkeypatch):
+    rng = np.random.default_rng(seed)
+
+    def any_window(size):
+        stride, dilation, before, after = (int(rng.integers(*span)) for span in ((1, 3), (1, 3), (0, 4), (0, 4)))
+        return window((size, 3), (stride + (seed == 0), 1), (dilation, 1), (before, 1), (after, 1))
+
+    first, depthwise, pooling = any_window(3), any_window(int(rng.integers(1, 6))), any_window(2)
+
+    def layers(b, x):
+        x = bias_relu(b, b.add(Conv(first, direct=True), x, b.constant(random((16, 3, 3, 3)))))
+        x = b.add(Conv(depthwise, 16), x, b.constant(random((16, 1, *depthwise.size))))
+        x = bias_relu(b, b.add(Conv(window(1)), x, b.constant(random((16, 16, 1, 1)))))
+        return b.add(Pool("average", pooling, pooling.positions(x.shape[2:])), x)
+
+    launched, chain_launch = [], executable.chain_launch
+    monkeypatch.setattr(executable, "chain_launch", lambda *given: launched.append(given) or chain_launch(*given))
+    monkeypatch.setattr(cpu_backend, "l2_bytes", lambda: 8192)
+    x = random((2, 3, 150, 49))
+    check(layers, x, threads=2)
+    assert launched
+    banded = compute(layers, x, backend="cpu", threads=2)
+    monkeypatch.setattr(executable, "find_chains", lambda *_: [])
+    np.testing.assert_array_equal(banded, compute(layers, x, backend="cpu", threads=2))

@@ -19,6 +19,12 @@ U8 = np.dtype("uint8")
 _POINTER = ir.PointerType()
 
 
+class _Prefix(Vec):
+    """A mask of the first `count` lanes."""
+
+    count: Vec
+
+
 class Variable:
     """A value that loops and branches may change. It ends up in a register."""
 
@@ -72,7 +78,10 @@ class Emitter:
 
     def first_lanes(self, count: Vec, lanes: int) -> Vec:
         """The mask of the lanes below `count`."""
-        return self.constant(list(range(lanes)), I32) < self.min(count, lanes).cast(I32)
+        count = self.max(self.min(count, lanes), 0)
+        mask = _Prefix(self, (self.constant(list(range(lanes)), I32) < count.cast(I32)).ir, BOOL, lanes)
+        mask.count = count
+        return mask
 
     def select(self, condition: Vec, a: Vec | float, b: Vec | float) -> Vec:
         a, b = self.alike(a, b)
@@ -201,12 +210,23 @@ class Emitter:
         elif raw.lanes == 1:
             with self.when(mask):
                 self.store(address, raw)
+        elif isinstance(mask, _Prefix) and self.target.vector_bytes < 64:
+            self._store_in_pieces(address, raw, mask.count)
         else:
             self.call(f"llvm.masked.store.{raw.suffix}.p0", None, raw, self._pointer(address), _int32(1), mask)
 
-    def prefetch(self, address: Vec, level: int = 2) -> None:
+    def prefetch(self, address: Vec, level: int = 2, to_write: bool = False) -> None:
         """Start to fetch a line into that level of cache. Any address is safe."""
-        self.call("llvm.prefetch.p0", None, self._pointer(address), _int32(0), _int32(4 - level), _int32(1))
+        self.call("llvm.prefetch.p0", None, self._pointer(address), *map(_int32, (int(to_write), 4 - level, 1)))
+
+    def _store_in_pieces(self, address: Vec, value: Vec, count: Vec) -> None:
+        """Before AVX-512, a masked store is missing or takes far longer than a store for each bit of the count."""
+        spilled, size = self.stack(value.lanes * value.dtype.itemsize), value.dtype.itemsize
+        self.store(spilled, value)
+        for piece in (value.lanes >> halvings for halvings in builtins.range(value.lanes.bit_length())):
+            with self.when((count & piece).ne(0)):
+                offset = (count & -2 * piece) * size
+                self.store(address + offset, self._load_raw(spilled + offset, value.dtype, piece, None))
 
     def _pointer(self, address: Vec) -> Any:
         return self.builder.inttoptr(address.ir, _POINTER)

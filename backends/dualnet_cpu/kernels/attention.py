@@ -16,12 +16,13 @@ from dualnet.ops.elementwise import unfuse
 from dualnet.ops.matmul import Attention
 from dualnet.schedule import Task
 from dualnet.strides import Arrangement, View
+from dualnet_cpu.allocation import CACHE_LINE
 from dualnet_cpu.codegen.emitter import Emitter
 from dualnet_cpu.codegen.functions import exp_of_negative
 from dualnet_cpu.codegen.native import driver, routine
 from dualnet_cpu.codegen.primitives import call, load, read, store
 from dualnet_cpu.families import family
-from dualnet_cpu.launch import CACHE_LINE, MAX_JOBS, CpuKernel, Launch, Machine, ceil_div, job_count, round_up
+from dualnet_cpu.launch import MAX_JOBS, CpuKernel, Launch, Machine, ceil_div, job_count, round_up
 from dualnet_cpu.sink import private_sink, sink_of
 from dualnet_cpu.strips import Tile, pack_panel, ranked_tiles, strip
 
@@ -114,7 +115,21 @@ def attention_job(arguments: int, job: int, scratch: int) -> int:
             if is_new:
                 call(a.pack_keys, panel, source, a.depth, min(a.key_panel, a.length - column), k.row, k.column)
             call(
-                a.score, queries, a.query_rows, 0, a.depth, panel, 0, a.score_sink, scores, 0, rows, column, a.key_panel
+                a.score,
+                queries,
+                queries,
+                a.query_rows,
+                0,
+                a.depth,
+                panel,
+                panel,
+                0,
+                a.score_sink,
+                scores,
+                0,
+                rows,
+                column,
+                a.key_panel,
             )
         masks = mask.address + batch * mask.batch + head * mask.head + row * mask.row
         call(a.softmax, scores, a.score_stride, rows, a.length, a.scale, masks, mask.row, mask.column)
@@ -124,7 +139,9 @@ def attention_job(arguments: int, job: int, scratch: int) -> int:
                 source = v.address + batch * v.batch + head * v.head + column * v.column
                 call(a.pack_values, panel, source, a.length, columns, v.row, v.column)
             mix, first = a.mix if columns == a.value_panel else a.mix_tail, matrix * a.height + row
-            call(mix, scores, a.score_rows, 0, a.length, panel, 0, a.sink, 0, first, rows, column, columns)
+            call(
+                mix, scores, scores, a.score_rows, 0, a.length, panel, panel, 0, a.sink, 0, first, rows, column, columns
+            )
     return 0
 
 
@@ -136,8 +153,8 @@ def attention(node: Node, machine: Machine) -> Iterator[CpuKernel]:
         rows_adjacent = Arrangement(((0,), (2,), (1,), (3,)))  # heads lie side by side, as the next layer reads them
         masks = [Arrangement(tuple((axis,) for axis in range(x.rank))) if x.rank else None for x in mask]
         tiles = (
-            ranked_tiles(machine, F32, _TYPICAL_KEYS, queries.shape[3])[0],
-            ranked_tiles(machine, F32, values.shape[3], _TYPICAL_KEYS, narrow_tail=False)[0],
+            ranked_tiles(machine, F32, _TYPICAL_KEYS)[0],
+            ranked_tiles(machine, F32, values.shape[3], narrow_tail=False)[0],
         )
         reads, launches = [rows_adjacent, None, None, *masks], partial(_launches, machine, op, *tiles)
         yield CpuKernel(name="attention", reads=reads, writes=[rows_adjacent], launches=launches)

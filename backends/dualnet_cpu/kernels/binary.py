@@ -15,6 +15,7 @@ from dualnet.graph import Node
 from dualnet.layout import WORD_BITS
 from dualnet.ops.binary import BinaryConv, BinaryConvToBits
 from dualnet.schedule import Task
+from dualnet_cpu.allocation import CACHE_LINE, aligned_zeros
 from dualnet_cpu.codegen.native import driver
 from dualnet_cpu.codegen.primitives import call, clear, copy, read
 from dualnet_cpu.families import family
@@ -30,17 +31,7 @@ from dualnet_cpu.kernels.binary_blocks import (
     write_pixels,
     write_planes,
 )
-from dualnet_cpu.launch import (
-    CACHE_LINE,
-    MAX_JOBS,
-    CpuKernel,
-    Launch,
-    Machine,
-    aligned_zeros,
-    ceil_div,
-    job_count,
-    round_up,
-)
+from dualnet_cpu.launch import MAX_JOBS, CpuKernel, Launch, Machine, ceil_div, job_count, round_up
 from dualnet_cpu.sink import epilogue_of, loops, make_sink, sink_of
 
 _MAX_ROWS_BYTES = 128 << 10

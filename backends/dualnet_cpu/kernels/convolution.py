@@ -15,9 +15,9 @@ from dualnet.ops.window import Window
 from dualnet.schedule import Task
 from dualnet.strides import Arrangement, View
 from dualnet_cpu.families import family
-from dualnet_cpu.launch import CHANNELS_LAST, CpuKernel, Launch, Machine
-from dualnet_cpu.products import Band, Left, Right, Rows, multiply, packed
-from dualnet_cpu.sink import sink_of
+from dualnet_cpu.launch import CHANNELS_LAST, CpuKernel, Launch, Lines, Machine
+from dualnet_cpu.products import Band, Left, Right, Rows, multiply, multiply_lines, packed
+from dualnet_cpu.sink import Sink, sink_of
 from dualnet_cpu.strips import Tile, ranked_tiles
 
 _FEW_CHANNELS = 4  # an image of so few, as a network's input is, is read in whatever order it lies
@@ -32,12 +32,22 @@ def direct(node: Node, machine: Machine) -> Iterator[CpuKernel]:
     op, (x, weights), _, _ = unfuse(node)
     assert isinstance(op, Conv)
     reads = [CHANNELS_LAST if x.shape[1] > _FEW_CHANNELS else None, Arrangement(((0,), (2, 3, 1)))]
-    for tile in ranked_tiles(machine, x.dtype, weights.shape[0] // op.groups, op.terms(x, weights)):
+    for tile in ranked_tiles(machine, x.dtype, weights.shape[0] // op.groups):
         name = f"conv_{DTYPE_NAMES[x.dtype]}_{tile}"
-        yield CpuKernel(name=name, reads=reads, writes=[CHANNELS_LAST], launches=partial(_launches, machine, op, tile))
+        launches = partial(_launches, machine, op, tile)
+        lines = partial(_lines, machine, op, tile) if weights.constant and op.groups == 1 else None
+        yield CpuKernel(name=name, reads=reads, writes=[CHANNELS_LAST], launches=launches, lines=lines)
 
 
 def _launches(machine: Machine, op: Conv, tile: Tile, task: Task) -> list[Launch]:
+    return [multiply(machine, tile, *_operands(machine, op, tile, task))]
+
+
+def _lines(machine: Machine, op: Conv, tile: Tile, task: Task, most: int) -> Lines:
+    return multiply_lines(machine, tile, *_operands(machine, op, tile, task), most)
+
+
+def _operands(machine: Machine, op: Conv, tile: Tile, task: Task) -> tuple[Left, Right, np.ndarray, Sink]:
     (x, weights, *_), (output,), groups = task.inputs, task.outputs, op.groups
     features, depth = weights.shape[0] // groups, int(np.prod(weights.shape[1:]))
     left, channel_stride = _image_rows(x, op.window, output.shape[2:], weights.shape[1])
@@ -47,7 +57,7 @@ def _launches(machine: Machine, op: Conv, tile: Tile, task: Task) -> list[Launch
         size, step = weights.dtype.itemsize, weights.strides[0] * weights.dtype.itemsize
         right = Right(weights, features, features * step, size, step)
     spans = np.arange(groups)[:, None] * [weights.shape[1] * channel_stride, right.matrix_stride, 0, features]
-    return [multiply(machine, tile, left, right, spans, sink_of(task, (0, 2, 3), 1))]
+    return left, right, spans, sink_of(task, (0, 2, 3), 1)
 
 
 def _image_rows(x: View, window: Window, positions: tuple[int, ...], group_channels: int) -> tuple[Left, int]:

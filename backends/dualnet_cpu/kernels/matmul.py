@@ -19,7 +19,7 @@ from dualnet_cpu.products import Left, Right, Rows, multiply, packed
 from dualnet_cpu.sink import sink_of
 from dualnet_cpu.strips import Tile, ranked_tiles
 
-_TYPICAL_SIZE = 384  # stands in for the sizes of a live matrix, so that the tile does not change with them
+_TYPICAL_SIZE = 384  # stands in for the width of a live matrix, so that the tile does not change with it
 
 
 def _rows_adjacent(rank: int, merge_batch: bool = False) -> Arrangement:
@@ -30,10 +30,10 @@ def _rows_adjacent(rank: int, merge_batch: bool = False) -> Arrangement:
 @family(MatMul, fuses=True)
 def matmul(node: Node, machine: Machine) -> Iterator[CpuKernel]:
     _, (a, b), _, _ = unfuse(node)
-    depth, columns = b.shape[-2:] if b.constant else (_TYPICAL_SIZE, _TYPICAL_SIZE)
+    columns = b.shape[-1] if b.constant else _TYPICAL_SIZE
     reads = [_rows_adjacent(a.rank, merge_batch=b.rank == 2), Arrangement.dense(b.rank) if b.constant else None]
     writes = [_rows_adjacent(node.output.rank)]
-    for tile in ranked_tiles(machine, a.dtype, columns, depth):
+    for tile in ranked_tiles(machine, a.dtype, columns):
         name = f"matmul_{DTYPE_NAMES[a.dtype]}_{tile}"
         yield CpuKernel(name=name, reads=reads, writes=writes, launches=partial(_launches, machine, tile))
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
 from functools import partial
 from typing import Any, NamedTuple
@@ -15,12 +16,13 @@ from dualnet.ops.elementwise import unfuse
 from dualnet.ops.pooling import Pool, lowest
 from dualnet.schedule import Task
 from dualnet.strides import Arrangement
+from dualnet_cpu.allocation import aligned_zeros
 from dualnet_cpu.codegen.emitter import Emitter
 from dualnet_cpu.codegen.expressions import maximum
 from dualnet_cpu.codegen.native import routine
 from dualnet_cpu.codegen.vectors import Vec
 from dualnet_cpu.families import family
-from dualnet_cpu.launch import CHANNELS_LAST, CpuKernel, Launch, Machine, aligned_zeros, fitting_lanes, round_up
+from dualnet_cpu.launch import CHANNELS_LAST, CpuKernel, Launch, Lines, Machine, ceil_div, fitting_lanes, round_up
 from dualnet_cpu.sink import Cursor, Form, locate, sink_of
 from dualnet_cpu.sweep import Block, block_of, sweep
 
@@ -72,8 +74,8 @@ class _Line:
         self.down, self.across = down, across = e.read(_Axis, w.down), e.read(_Axis, w.across)
         self.y = line % down.positions
         self.first_tap, self.stop_tap, top = self.taps_inside(down, self.y)
-        self.top = w.x + line // down.positions * w.image_stride + top * down.stride
-        self.cursor: Cursor = locate(e, form, w.sink, line * across.positions)[0]
+        self.top = w.x + block.source_shift + line // down.positions * w.image_stride + top * down.stride
+        self.cursor: Cursor = locate(e, form, w.sink, line * across.positions, block.target_shift)[0]
         self.start = e.constant(lowest(kind.dtype) if kind.mode == "max" else 0, compute_dtype(kind.dtype), kind.lanes)
 
     def taps_inside(self, axis: _Axis, position: Vec) -> tuple[Vec, Vec, Vec]:
@@ -176,16 +178,26 @@ def windows(node: Node, machine: Machine) -> Iterator[CpuKernel]:
     window = op.window
     unrolls = window.size[1] <= _WIDEST_UNROLLED and max(window.stride[1], window.dilation[1]) <= 64
     for unrolled in (True, False) if unrolls else (False,):
-        launches = partial(_launches, machine, op, unrolled)
+        launches, lines = partial(_launches, machine, op, unrolled), partial(_lines, machine, op, unrolled)
         variant = f"{name}_{window.size[1]}_taps" if unrolled else f"{name}_any"
-        yield CpuKernel(name=variant, reads=reads, writes=[CHANNELS_LAST], launches=launches)
+        yield CpuKernel(name=variant, reads=reads, writes=[CHANNELS_LAST], launches=launches, lines=lines)
 
 
 def _launches(machine: Machine, op: Conv | Pool, unrolled: bool, task: Task) -> list[Launch]:
+    batch, channels, height, width = task.outputs[0].shape
+    work, taps = (
+        _lines(machine, op, unrolled, task, height),
+        math.prod(map(min, op.window.size, task.inputs[0].shape[2:])),
+    )
+    cycles = batch * height * width * ceil_div(4 * channels, machine.target.vector_bytes) * (taps + 3)
+    return [sweep(machine, work.function, work.arguments, batch * height, channels, cycles, work.scratch)]
+
+
+def _lines(machine: Machine, op: Conv | Pool, unrolled: bool, task: Task, most: int) -> Lines:
     x, (output,), window = task.inputs[0], task.outputs, op.window
     weights = task.inputs[1] if isinstance(op, Conv) else None
     mode = "weighted" if isinstance(op, Conv) else "max" if op.mode == "max" else "average"
-    (batch, channels, height, width), size = output.shape, x.dtype.itemsize
+    channels, size = output.shape[1], x.dtype.itemsize
     lanes = fitting_lanes(channels, machine.target.lanes(compute_dtype(x.dtype)) * (1 if unrolled else 4))
     kind, sink = _Kind(mode, x.dtype, (weights or x).dtype, lanes), sink_of(task, (0, 2, 3), 1)
 
@@ -201,11 +213,10 @@ def _launches(machine: Machine, op: Conv | Pool, unrolled: bool, task: Task) -> 
     border = aligned_zeros(channels, x.dtype)
     border[:] = lowest(x.dtype) if mode == "max" else 0
     record = _Windows(sink.words, x, x.strides[0] * size, channels, weights, border, describe(0), describe(1))
-    rows, columns = (min(taps, extent) for taps, extent in zip(window.size, x.shape[2:], strict=True))
-    cycles = batch * height * width * channels / lanes * (rows * columns + sink.form.cost)
     if unrolled:
         address = narrow_windows.address(kind, window.size[1], window.stride[1], window.dilation[1], sink.form)
     else:
         address = wide_windows.address(kind, sink.form)
-    scratch = rows * 8 * round_up(_PIXELS * window.size[1], 8) * unrolled
-    return [sweep(machine, address, record, batch * height, channels, cycles, scratch)]
+    return Lines(
+        address, record, min(window.size[0], x.shape[2]) * 8 * round_up(_PIXELS * window.size[1], 8) * unrolled
+    )

@@ -19,23 +19,14 @@ from dualnet.graph import Node, Shape
 from dualnet.ops.convolution import Conv
 from dualnet.ops.elementwise import unfuse
 from dualnet.schedule import Task
+from dualnet_cpu.allocation import CACHE_LINE, Slabs, aligned_zeros
 from dualnet_cpu.codegen.emitter import Emitter
 from dualnet_cpu.codegen.native import driver, routine
 from dualnet_cpu.codegen.primitives import call, load, read, store
 from dualnet_cpu.codegen.vectors import Vec
 from dualnet_cpu.families import family
-from dualnet_cpu.launch import (
-    CACHE_LINE,
-    CHANNELS_LAST,
-    MAX_JOBS,
-    CpuKernel,
-    Launch,
-    Machine,
-    aligned_zeros,
-    ceil_div,
-    job_count,
-    round_up,
-)
+from dualnet_cpu.launch import CHANNELS_LAST, MAX_JOBS, CpuKernel, Launch, Machine, ceil_div, job_count, round_up
+from dualnet_cpu.machine import Target
 from dualnet_cpu.sink import Form, locate, private_sink, sink_of
 from dualnet_cpu.strips import Tile, ranked_tiles, strip
 from dualnet_cpu.sweep import block_of, sweep
@@ -44,7 +35,6 @@ from dualnet_cpu.sweep import block_of, sweep
 # F(4x4) rounds about half as much with these as with the usual 1 and 2.
 _POINTS = {2: (1.0,), 4: (0.625, 1.5)}
 _TRANSFORM_CYCLES = {2: 45, 4: 150}  # for one vector of one patch, in either direction
-_WEIGHT_BYTES_PER_CYCLE = 6  # what a core can stream from beyond its own caches
 
 
 class _Winograd(NamedTuple):
@@ -78,7 +68,7 @@ class _Winograd(NamedTuple):
     product_stride: int
     shared: Any
     """The transformed input, if an earlier phase has made it."""
-    block_patches: int
+    blocks: int
     groups: int
     spread_at: int
 
@@ -111,13 +101,13 @@ def _collect(m: Sequence[Vec], size: int) -> list[Vec]:
     ]
 
 
-def _transform_weights(weights: np.ndarray, size: int, width: int) -> np.ndarray:
+def _transform_weights(slabs: Slabs, weights: np.ndarray, size: int, width: int) -> np.ndarray:
     """(features, channels, 3, 3) as (panel, point, channel, feature within the panel)."""
     points = [0.0, *(sign * point for point in _POINTS[size] for sign in (1, -1))]
     rows = [np.array([1, p, p * p]) / math.prod(p - other for other in points if other != p) for p in points]
     along_axis = np.array([*rows, [0, 0, 1]])
     transform, (features, channels) = np.kron(along_axis, along_axis), weights.shape[:2]
-    packed = aligned_zeros((ceil_div(features, width), len(transform), channels, width), F32)
+    packed = slabs.zeros((ceil_div(features, width), len(transform), channels, width), F32)
     for panel, first in zip(packed, range(0, features, width), strict=True):
         taps = weights[first : first + width].transpose(2, 3, 1, 0).astype(np.float64, order="C")
         panel[:, :, : taps.shape[3]] = np.einsum("pt,tcf->pcf", transform, taps.reshape(9, channels, -1), optimize=True)
@@ -184,13 +174,13 @@ def collect_patches(e: Emitter, size: int, tile: Tile, ragged: bool, form: Form)
 @driver
 def winograd_job(arguments: int, job: int, scratch: int) -> int:
     w = read(_Winograd, arguments)
-    block, group = job // w.groups, job % w.groups
-    first = block * w.block_patches
-    count, spread = min(w.block_patches, w.patches - first), scratch + w.spread_at
+    block, group = (job % w.blocks, job // w.blocks) if w.shared else (job // w.groups, job % w.groups)
+    first = w.patches * block // w.blocks
+    count, spread = w.patches * (block + 1) // w.blocks - first, scratch + w.spread_at
     if w.shared:
         spread = w.shared + first * w.row_stride
     elif load(scratch) != block + 1:
-        call(w.spread, arguments, first, first + count, 0, 0, spread - first * w.row_stride)
+        call(w.spread, arguments, first, first + count, 0, 0, spread - first * w.row_stride, 0, 0)
         store(scratch, block + 1)
     panels, panel_bytes = (w.features + w.panel_width - 1) // w.panel_width, 4 * w.channels * w.panel_width
     products = scratch + CACHE_LINE
@@ -198,17 +188,19 @@ def winograd_job(arguments: int, job: int, scratch: int) -> int:
         for point in range(w.points):
             a, panel = spread + point * w.point_stride, w.weights + (index * w.points + point) * panel_bytes
             target = products + point * w.product_stride
-            call(w.strip, a, w.row_offsets, 0, w.channels, panel, panel_bytes, w.product_sink, target, 0, count, 0, 0)
+            rows, next_a, ahead, sink = w.row_offsets, a + w.point_stride, panel + panel_bytes, w.product_sink
+            call(w.strip, a, next_a, rows, 0, w.channels, panel, ahead, panel_bytes, sink, target, 0, count, 0, 0)
         call(w.collect, arguments, products, first, first + count, index * w.panel_width)
     return 0
 
 
-def _cycles(size: int, image: Shape, channels: int, features: int, lanes: int) -> float:
+def _cycles(size: int, image: Shape, channels: int, features: int, target: Target) -> float:
     """For one image, so that the choice, and with it the packing, does not change with the batch. Size 1 is direct."""
+    lanes = target.lanes(F32)
     patches, points = math.prod(ceil_div(extent, size) for extent in image), (size + 2) ** 2
     products = patches * points * (channels + 6 * (size > 1)) * features / (2 * lanes)
     transforms = patches * (channels + features) / lanes * _TRANSFORM_CYCLES.get(size, 0)
-    streaming = 4 * points * channels * features / _WEIGHT_BYTES_PER_CYCLE
+    streaming = 4 * points * channels * features / target.streamed_bytes
     return max(products, streaming) + 0.25 * min(products, streaming) + transforms
 
 
@@ -222,8 +214,11 @@ def _offer(node: Node, machine: Machine, faster_than_direct: bool) -> Iterator[C
     (features, channels), lanes = weights.shape[:2], machine.target.lanes(F32)
     if x.dtype != F32 or weights.constant is None or channels < lanes:
         return
-    cycles = partial(_cycles, image=node.output.shape[2:], channels=channels, features=features, lanes=lanes)
-    tile = ranked_tiles(machine, F32, features, channels, narrow_tail=False)[0]
+    cycles = partial(_cycles, image=node.output.shape[2:], channels=channels, features=features, target=machine.target)
+    tiles = ranked_tiles(machine, F32, features, narrow_tail=False)
+    if 4 * 36 * channels * features > machine.l2_bytes:  # a panel for each thread, or they all stream the same weights
+        tiles.sort(key=lambda tile: (tile.vectors == 1, -min(ceil_div(features, tile.width), machine.threads)))
+    tile = tiles[0]
     for size in sorted(_POINTS, key=cycles):
         if (cycles(size) < 0.9 * cycles(1)) == faster_than_direct:
             cut = _cut(machine, size, tile, x.shape, node.output.shape)
@@ -242,6 +237,7 @@ family(Conv, accepts=_is_plain_3x3, fuses=True, priority=-1)(partial(_offer, fas
 
 class _Cut(NamedTuple):
     patches: int
+    blocks: int
     block_patches: int
     groups: int
     shared: bool
@@ -257,14 +253,15 @@ def _cut(machine: Machine, size: int, tile: Tile, x: Shape, output: Shape) -> _C
     in_cache = machine.l2_bytes // 2 // (points * (row_stride + 4 * tile.width))
     blocks = ceil_div(patches, round_up(max(in_cache, 4 * tile.rows if channels <= 128 else 8 * tile.rows), tile.rows))
     jobs = job_count(machine, patches * points * channels * features / (2 * tile.lanes), patches * panels)
-    shared = machine.threads > 1 and blocks < 2 * machine.threads and panels >= machine.threads
-    if not shared and blocks * panels < jobs:
+    shared = machine.threads > 1 and blocks < 2 * machine.threads and panels > 1 and features > patches
+    if shared:
+        blocks = min(max(blocks, ceil_div(machine.threads, panels)), ceil_div(patches, tile.rows))
+    elif blocks * panels < jobs:
         blocks = min(round_up(blocks, machine.threads), ceil_div(patches, tile.rows))
-    block_patches = max(round_up(ceil_div(patches, blocks), tile.rows), ceil_div(patches, MAX_JOBS // panels))
-    block_patches = min(block_patches, patches)
-    groups = min(panels, ceil_div(jobs, ceil_div(patches, block_patches)))
+    blocks = min(blocks, MAX_JOBS // panels)
+    block_patches, groups = ceil_div(patches, blocks), min(panels, ceil_div(jobs, blocks))
     point_stride = (patches if shared else block_patches) * row_stride | CACHE_LINE  # odd, to spread over cache sets
-    return _Cut(patches, block_patches, groups, shared, row_stride, point_stride)
+    return _Cut(patches, blocks, block_patches, groups, shared, row_stride, point_stride)
 
 
 def _launches(machine: Machine, op: Any, size: int, tile: Tile, cut: _Cut, task: Task) -> list[Launch]:
@@ -273,7 +270,7 @@ def _launches(machine: Machine, op: Any, size: int, tile: Tile, cut: _Cut, task:
     (_, features, height, width), channels, points = output.shape, x.shape[1], (size + 2) ** 2
     sink, product_sink = sink_of(task, (0, 2, 3), 1), private_sink(F32, 4 * tile.width)
     product_stride = round_up(4 * tile.width * cut.block_patches, CACHE_LINE) | CACHE_LINE
-    pack = partial(_transform_weights, size=size, width=tile.width)
+    pack = partial(_transform_weights, machine.slabs, size=size, width=tile.width)
     record = _Winograd(
         spread=spread_patches.address(size),
         strip=strip.address(F32, tile, True, 0, product_sink.form),
@@ -304,12 +301,12 @@ def _launches(machine: Machine, op: Any, size: int, tile: Tile, cut: _Cut, task:
         point_stride=cut.point_stride,
         product_stride=product_stride,
         shared=task.scratch[0] if cut.shared else None,
-        block_patches=cut.block_patches,
+        blocks=cut.blocks,
         groups=cut.groups,
         spread_at=CACHE_LINE + points * product_stride,
     )
     scratch = record.spread_at + (0 if cut.shared else points * cut.point_stride)
-    products = Launch(winograd_job, record, ceil_div(cut.patches, cut.block_patches) * cut.groups, scratch)
+    products = Launch(winograd_job, record, cut.blocks * cut.groups, scratch)
     if not cut.shared:
         return [products]
     cycles = cut.patches * channels / tile.lanes * _TRANSFORM_CYCLES[size]

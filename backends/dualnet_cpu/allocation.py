@@ -1,0 +1,66 @@
+"""Memory for weights and activations: aligned to cache lines, and in huge pages where the system has them."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import mmap
+import weakref
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+CACHE_LINE = 64
+_HUGE_PAGE = 2 << 20
+_SLAB_BYTES = 16 << 20
+_SMALL_BYTES = 32 << 10
+
+
+def _aligned(block: np.ndarray, nbytes: int, alignment: int) -> np.ndarray:
+    start = -block.ctypes.data % alignment
+    return block[start : start + nbytes]
+
+
+def _huge_pages(nbytes: int) -> np.ndarray:
+    """Zeros, which take no room until they are touched. Small pages slow a stream, in a virtual machine above all."""
+    nbytes += -nbytes % _HUGE_PAGE
+    try:
+        mapping = mmap.mmap(-1, nbytes + _HUGE_PAGE, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+    except (OSError, OverflowError) as error:
+        raise MemoryError(f"cannot allocate {nbytes:,} bytes") from error
+    with contextlib.suppress(AttributeError, OSError):
+        mapping.madvise(mmap.MADV_HUGEPAGE)
+    return _aligned(np.frombuffer(mapping, np.uint8), nbytes, _HUGE_PAGE)
+
+
+def _nbytes(shape: int | Sequence[int], dtype: Any) -> int:
+    return int(math.prod(shape) if isinstance(shape, Sequence) else shape) * np.dtype(dtype).itemsize
+
+
+def aligned_zeros(shape: int | Sequence[int], dtype: Any = np.uint8) -> np.ndarray:
+    nbytes = _nbytes(shape, dtype)
+    block = _huge_pages(nbytes) if nbytes >= _HUGE_PAGE // 4 else np.zeros(nbytes + CACHE_LINE, np.uint8)
+    return _aligned(block, nbytes, CACHE_LINE).view(dtype).reshape(shape)
+
+
+class Slabs:
+    """Lays a network's packed weights end to end, so that they share huge pages. A slab goes with its last array."""
+
+    def __init__(self) -> None:
+        self._slab: Any = lambda: None
+        self._start = self._stop = 0
+
+    def zeros(self, shape: Sequence[int], dtype: Any) -> np.ndarray:
+        """Call it only while packing, which the weight store does for one array at a time."""
+        nbytes = _nbytes(shape, dtype)
+        if not _SMALL_BYTES <= nbytes <= _SLAB_BYTES:
+            return aligned_zeros(shape, dtype)
+        whole = self._slab()
+        if whole is None or self._start + nbytes > self._stop:
+            slab: Any = _huge_pages(4 * _SLAB_BYTES)
+            whole = slab.base
+            self._slab, self._start = weakref.ref(whole), slab.ctypes.data - whole.ctypes.data
+            self._stop = self._start + slab.size
+        start, self._start = self._start, self._start + nbytes + -nbytes % CACHE_LINE
+        return whole[start : start + nbytes].view(dtype).reshape(shape)
