@@ -1,6 +1,7 @@
 """Faults planted in the source of the CPU kernels. Each must be placed at its step, and blamed on the CPU."""
 
 import inspect
+import re
 import sys
 import textwrap
 
@@ -55,8 +56,9 @@ def plant(monkeypatch):
         owner, name = place or (compiled, "function")
         function = getattr(owner, name)
         source = textwrap.dedent(inspect.getsource(function))
-        assert right in source, "the kernel has changed, so this fault must be planted anew"
-        source = "from __future__ import annotations\n" + source[source.index("def ") :].replace(right, wrong)
+        source, edits = re.subn(r"\s+".join(map(re.escape, right.split())), wrong, source)
+        assert edits, "the kernel has changed, so this fault must be planted anew"
+        source = "from __future__ import annotations\n" + source[source.index("def ") :]
         defined = {}
         exec(compile(source, function.__code__.co_filename, "exec"), vars(sys.modules[function.__module__]), defined)
         monkeypatch.setattr(owner, name, defined[function.__name__])
