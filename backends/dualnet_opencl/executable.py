@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -194,8 +193,9 @@ class ClExecutable(Executable):
 
     def _raise(self, failed_launch: int | None) -> None:
         if failed_launch is not None:
-            node, error = self.steps[self._step_of[failed_launch]][0], copy.copy(self._launches[failed_launch].error)
-            assert error is not None
+            node, pattern = self.steps[self._step_of[failed_launch]][0], self._launches[failed_launch].error
+            assert pattern is not None
+            error = type(pattern)(*pattern.args)  # once Dask is imported, `copy.copy` shares an error's attributes
             error.blame(node.op.label, ", ".join(node.sources))
             raise error
 
