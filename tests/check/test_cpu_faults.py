@@ -23,7 +23,13 @@ FAULTS = {  # the step, the compiled function, the function to edit if that is a
         "p.term_offsets, p.depth - (p.depth == 24),",
     ),
     "stale buffer": ("pointwise", PRODUCT, None, "row, count, column,", "row, count - (p.depth == 24), column,"),
-    "last line not copied": ("stem", PRODUCT, None, "+ band.span)", "+ band.span - 1)"),
+    "image one line off": (
+        "stem",
+        PRODUCT,
+        None,
+        "line, _first_line(band, rows, first + count - 1) + band.span)",
+        "line + 1, _first_line(band, rows, first + count - 1) + band.span + 1)",
+    ),
     "one wrong element": ("gather", gather.gather_job, None, "(index + g.size if index < 0 else index)", "abs(index)"),
     "wrong border": ("depthwise", WINDOWS, None, "offset + left >= 0", "offset + left >= 1"),
     "swapped channels": (
