@@ -105,13 +105,14 @@ def strip(e: Emitter, dtype: np.dtype, tile: Tile, adjacent: bool, masked: int, 
     vector_bytes = tile.lanes * computed.itemsize
     zero = e.constant(0, computed, tile.lanes)
     lone = tile.rows == 1  # a lone row would wait for each sum in turn, so it keeps several
-    sums = [[e.variable(zero) for _ in range(tile.vectors)] for _ in range(_UNROLL if lone else tile.rows)]
-    fetches = max(2, tile.vectors * vector_bytes // CACHE_LINE)
-    chances = (rows + tile.rows - 1) // tile.rows * (depth // _UNROLL) * fetches
+    unroll = _UNROLL if lone or e.target.registers == 16 else 1  # a large tile's loop is long enough as it is
+    sums = [[e.variable(zero) for _ in range(tile.vectors)] for _ in range(unroll if lone else tile.rows)]
+    fetches = max(2, tile.vectors * vector_bytes // CACHE_LINE) if unroll > 1 else 1
+    chances = (rows + tile.rows - 1) // tile.rows * (depth // unroll) * fetches
     row_bytes, group_rows = tile.vectors * vector_bytes, (_GROUP_TILES - 2) * tile.rows
-    most_terms = _LONE_PART_TERMS if lone else e.target.l1_bytes * 2 // 3 // row_bytes & -_UNROLL
+    most_terms = _LONE_PART_TERMS if lone else e.target.l1_bytes * 2 // 3 // row_bytes & -unroll
     parts = e.max((depth + most_terms * 3 // 4) // most_terms, 1)
-    part_terms = (depth + parts * _UNROLL - 1) // (parts * _UNROLL) * _UNROLL
+    part_terms = (depth + parts * unroll - 1) // (parts * unroll) * unroll
     # Where one group of tiles passes over the panel, the next parts of this panel come before the next panel.
     if_near = e.min(ahead, panel + part_terms * row_bytes * 2)
     ahead = e.select(ahead.eq(panel + depth * row_bytes) & (rows <= group_rows), if_near, ahead)
@@ -125,22 +126,22 @@ def strip(e: Emitter, dtype: np.dtype, tile: Tile, adjacent: bool, masked: int, 
         for start, row in zip(starts, totals, strict=False):
             factor = e.load(start + offset, dtype).splat(tile.lanes)
             for weight, total in zip(weights, row, strict=True):
-                total.value = e.fma(factor, weight, total.value)
+                total.value = e.settled(e.fma(factor, weight, total.value))
 
     def multiply(table: Vec, start: Vec, stop: Vec, height: int) -> None:
         starts = [a + e.load(table + 8 * row) for row in range(height)]
-        whole = stop - ((stop - start) & (_UNROLL - 1))
-        chains = [sums[index : index + 1] for index in range(_UNROLL)] if lone else [sums] * _UNROLL
-        for term in e.range(start, whole, _UNROLL):
+        whole = stop - ((stop - start) & (unroll - 1))
+        chains = [sums[index : index + 1] for index in range(unroll)] if lone else [sums] * unroll
+        for term in e.range(start, whole, unroll):
             for index in range(fetches):
                 e.prefetch(fetched.value + fetch_step * index)
             fetched.value += fetch_step * fetches
             hidden = e.opaque(term)
-            for line in range(0, _UNROLL * height * dtype.itemsize * form.private, CACHE_LINE):
+            for line in range(0, unroll * height * dtype.itemsize * form.private, CACHE_LINE):
                 e.prefetch(starts[0] + (next_a - a) + hidden * (height * dtype.itemsize) + line)
             for index, totals in enumerate(chains):
                 add_term(starts, term + index, hidden + index, totals)
-        for term in e.range(whole, stop):
+        for term in e.range(whole, stop) if unroll > 1 else ():
             add_term(starts, term, e.opaque(term), sums)
         for first, second, third, fourth in zip(*sums, strict=True) if lone else ():
             first.value = (first.value + second.value) + (third.value + fourth.value)

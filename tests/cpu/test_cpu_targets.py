@@ -2,6 +2,7 @@
 
 import os
 import platform
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -40,6 +41,17 @@ def test_inner_loops_use_vector_instructions(triple, cpu, instruction, register)
         map_block.assembly(form, target=target),
     ):
         assert sum(instruction in line and register in line for line in code.splitlines()) >= 8
+
+
+@pytest.mark.parametrize(("cpu", "vectors"), [("skylake-avx512", 4), ("skylake-avx512", 3), ("haswell", 2)])
+def test_a_tile_stays_in_registers(cpu, vectors):
+    llvm.initialize_all_targets()
+    llvm.initialize_all_asmprinters()
+    target = probe_target("x86_64-unknown-linux-gnu", cpu)
+    code = strip.assembly(F32, tile_of(target, F32, vectors), True, 0, private_sink(F32, 64).form, target=target)
+    loop = max(re.split(r"\n\tj|\n\.LBB", code), key=lambda block: block.count("vfmadd"))
+    assert loop.count("vfmadd") >= 24
+    assert not [line for line in loop.splitlines() if "%rsp" in line and re.search("%[yz]mm", line)]
 
 
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="the narrow target is an x86 CPU")

@@ -117,6 +117,15 @@ class Emitter:
         instead of stepping a pointer into each."""
         return word.like(self.builder.asm(ir.FunctionType(word.ir.type, [word.ir.type]), "", "=r,0", [word.ir], False))
 
+    def settled(self, value: Vec) -> Vec:
+        """The same whole vector, computed before any later load starts. For AVX-512, LLVM would otherwise start
+        all of a tile's loads first, and spill what no longer fits in the registers."""
+        if self.target.vector_bytes < 64 or value.dtype.kind != "f":
+            return value
+        return value.like(
+            self.builder.asm(ir.FunctionType(value.ir.type, [value.ir.type]), "", "=v,0", [value.ir], True)
+        )
+
     def variable(self, initial: Vec | int) -> Variable:
         return Variable(self, *self.alike(initial))
 
