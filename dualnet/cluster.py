@@ -126,7 +126,7 @@ def _recipe(model: Any, options: dict[str, Any]) -> bytes:
     Options.parse(options)
     model = open_model(model)
     if isinstance(model, Source):
-        model = Source(model.read(0, model.size).tobytes(), model.path and model.path.absolute())
+        model = Source(model.whole(), model.path and model.path.absolute())
     return cloudpickle.dumps(partial(Network, model, **{"threads": 1, **options}))
 
 

@@ -59,5 +59,11 @@ def blaming(kind: str, node: str) -> Iterator[None]:
         raise
 
 
+def require(holds: object, problem: str) -> None:
+    """For what a model must get right."""
+    if not holds:
+        raise ModelError(problem)
+
+
 def describe_shape(shape: tuple[int | str | None, ...]) -> str:
     return "x".join("?" if size is None else str(size) for size in shape) or "scalar"

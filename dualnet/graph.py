@@ -5,13 +5,14 @@ from __future__ import annotations
 import math
 from collections import Counter
 from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, ClassVar, NamedTuple
 
 import numpy as np
 
 from dualnet.constant import Constant
-from dualnet.errors import ModelError, describe_shape
+from dualnet.errors import ModelError, blaming, describe_shape
 from dualnet.expr import F64, compute_dtype
 from dualnet.layout import DTYPE_NAMES
 
@@ -108,6 +109,14 @@ class Node:
     @property
     def output(self) -> Value:
         return self.outputs[0]
+
+    @property
+    def name(self) -> str:
+        return ", ".join(self.sources)
+
+    def blamed(self) -> AbstractContextManager[None]:
+        """Name the node in any dualnet error that the block raises."""
+        return blaming(self.op.label, self.name)
 
 
 def make_node(op: Op, inputs: Sequence[Value], types: Sequence[Type | Value], sources: tuple[str, ...]) -> Node:

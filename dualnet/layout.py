@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 
 from dualnet.errors import InputError, describe_shape
+from dualnet.integers import ceil_div, round_up
 
 DTYPES: dict[str, np.dtype] = {
     "bool": np.dtype(np.bool_),
@@ -153,11 +154,11 @@ def memory_shape(layout: Layout) -> tuple[int, ...]:
     """The buffer, seen as a C-order array."""
     shape = layout.buffer_shape
     if layout.format == PACKED_FEATURES:
-        return (shape[0], -(-shape[1] // WORD_BITS), *shape[2:])
+        return (shape[0], ceil_div(shape[1], WORD_BITS), *shape[2:])
     if layout.format == PACKED_WEIGHTS:
-        return (-(-shape[1] // 4), -(-shape[0] // 4) * 4, 4)
+        return (ceil_div(shape[1], 4), round_up(shape[0], 4), 4)
     if layout.dtype == "bin":
-        return (-(-math.prod(shape) // WORD_BITS),)
+        return (ceil_div(math.prod(shape), WORD_BITS),)
     return tuple(shape[axis] for axis in axis_order(layout))
 
 

@@ -7,6 +7,7 @@ import heapq
 import math
 from collections.abc import Iterable
 
+from dualnet.integers import round_up
 from dualnet.strides import Buffer
 
 
@@ -54,7 +55,7 @@ def assign_offsets(buffers: Iterable[Buffer], alignment: int, capacity: float = 
         while living and living[0][0] < buffer.first:
             _, index, start, end = heapq.heappop(living)
             arenas[index].give_back(start, end)
-        nbytes = -(-max(buffer.nbytes, 1) // alignment) * alignment
+        nbytes = round_up(max(buffer.nbytes, 1), alignment)
         index, offset = -1, None
         while offset is None:
             index += 1

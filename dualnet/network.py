@@ -121,7 +121,7 @@ class Network:
             raise InputError("a closed network cannot be pickled")
         if not isinstance(model, Source):
             return _restore, (model, None, vars(self._options))
-        return _restore, (model.read(0, model.size).tobytes(), self._path, vars(self._options))
+        return _restore, (model.whole(), self._path, vars(self._options))
 
     def __repr__(self) -> str:
         ports = (", ".join(map(str, side.values())) for side in (self.inputs, self.outputs))

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 import numpy as np
 
 from dualnet.backend import Backend, Device, Executable, Kernel, Observation
-from dualnet.errors import InputError, blaming
+from dualnet.errors import InputError
 from dualnet.graph import Graph, Node, Value, evaluate
 from dualnet.ops.movement import ViewOp
 from dualnet.options import Options
@@ -61,7 +61,7 @@ class _Interpreter(Executable):
         arrays.update(zip(self._graph.inputs, map(on_host, inputs), strict=True))
         unread = self._graph.uses()
         for node in self._graph.nodes:
-            with blaming(node.op.label, ", ".join(node.sources)):
+            with node.blamed():
                 results = self._backend.compute(node, [_content(value, arrays) for value in node.inputs])
             arrays.update(zip(node.outputs, results, strict=True))
             if not isinstance(node.op, ViewOp):

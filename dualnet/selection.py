@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 from dualnet.backend import Backend, Kernel, Refusal
 from dualnet.discovery import open_backend
-from dualnet.errors import InputError, UnsupportedError, blaming
+from dualnet.errors import InputError, UnsupportedError
 from dualnet.graph import Graph, Node, Value
 from dualnet.ops.movement import is_structural
 from dualnet.options import Options
@@ -47,7 +47,7 @@ class Selector:
             except Refusal as refusal:
                 if (parts := node.op.decompose(b, *node.inputs)) is not None:
                     return parts
-                with blaming(node.op.label, ", ".join(node.sources)):
+                with node.blamed():
                     choices[node] = self._move(node, str(refusal))
             return None
 

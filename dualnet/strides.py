@@ -144,3 +144,6 @@ class Arrangement:
         *outer, inner = self.groups
         adjacent = view.stride_of(inner) == 1 or all(view.shape[axis] == 1 for axis in inner)
         return adjacent and all(len(group) < 2 or view.stride_of(group) is not None for group in outer)
+
+
+CHANNELS_LAST = Arrangement(((0,), (2,), (3,), (1,)))

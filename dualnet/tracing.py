@@ -10,7 +10,7 @@ import numpy as np
 
 from dualnet.builder import Builder
 from dualnet.constant import Constant
-from dualnet.errors import DualnetError, ModelError, UnsupportedError, blaming
+from dualnet.errors import DualnetError, ModelError, UnsupportedError
 from dualnet.graph import Graph, Node, Type, Value, evaluate
 from dualnet.limits import Limits
 from dualnet.program import Block, Branch, Inline, Lower, Program, Statement, needed, rename
@@ -65,7 +65,7 @@ class Probe:
         arrays = {value: on_host(item) for value, item in data.items()}
         for node in self.nodes:
             inputs = [value.constant.array() if value.constant else arrays[value] for value in node.inputs]
-            with blaming(node.op.label, ", ".join(node.sources)):
+            with node.blamed():
                 arrays.update(zip(node.outputs, evaluate(node.op, inputs, node.outputs), strict=True))
         return arrays[self.result]
 

@@ -153,14 +153,14 @@ def measure(backend: Backend, node: Node, deadline: float = math.inf) -> dict[st
             executable = executables[kernel.name] = backend.compile(graph, {alone: kernel})
             seconds = _time(executable, alone, inputs, _HOPELESS * min(times.values(), default=math.inf))
         except (BackendError, LimitError) as error:
-            _warn(f"tuning passes over the kernel {kernel.name} of {', '.join(node.sources)}, which failed: {error}")
+            _warn(f"tuning passes over the kernel {kernel.name} of {node.name}, which failed: {error}")
             continue
         times[kernel.name] = seconds
     default = next(iter(times), None)
     ranking = sorted(times, key=lambda name: times[name] * (_CLEAR_GAIN if name == default else 1))
     wanted = evaluate(alone.op, [x.constant.array() if x.constant else arrays[x] for x in alone.inputs], alone.outputs)
     while ranking and not all(map(_agrees, map(on_host, executables[ranking[0]].run(inputs)), wanted)):
-        _warn(f"tuning passes over the kernel {ranking.pop(0)} of {', '.join(node.sources)}, whose result is wrong")
+        _warn(f"tuning passes over the kernel {ranking.pop(0)} of {node.name}, whose result is wrong")
     return {name: times[name] for name in ranking}
 
 

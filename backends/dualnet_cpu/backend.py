@@ -7,6 +7,7 @@ from collections.abc import Iterable, Mapping
 import llvmlite
 
 from dualnet.backend import Backend, Device, Executable, Kernel, Refusal
+from dualnet.cores import default_threads
 from dualnet.errors import BackendError, InputError
 from dualnet.graph import Graph, Node, Op
 from dualnet.ops.elementwise import unfuse
@@ -14,9 +15,9 @@ from dualnet.options import Options
 from dualnet.schedule import schedule
 from dualnet_cpu.bands import bring_layers_together
 from dualnet_cpu.executable import CpuExecutable
-from dualnet_cpu.families import families_for
+from dualnet_cpu.families import FAMILIES
 from dualnet_cpu.launch import Machine
-from dualnet_cpu.machine import cpu_name, default_threads, host_target, l2_bytes
+from dualnet_cpu.machine import cpu_name, host_target, l2_bytes
 from dualnet_cpu.workspace import Workspaces
 
 
@@ -43,15 +44,15 @@ class Cpu(Backend):
         return [Device(cls.name, cpu_name(), "cpu", driver=driver)]
 
     def implements(self, op: Op) -> bool:
-        return bool(families_for(op))
+        return bool(FAMILIES.serving(op))
 
     def fuses(self, node: Node) -> bool:
-        return any(family.fuses for family in families_for(node.op))
+        return any(family.fuses for family in FAMILIES.serving(node.op))
 
     def kernels(self, node: Node) -> Iterable[Kernel]:
         core, inputs, epilogue, _ = unfuse(node)
         offered = False
-        for family in families_for(core):
+        for family in FAMILIES.serving(core):
             for kernel in family.offer(node, self._machine) if family.fuses or epilogue is None else ():
                 offered = True
                 yield kernel

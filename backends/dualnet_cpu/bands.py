@@ -10,6 +10,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from dualnet.graph import Graph, Node, Value
+from dualnet.integers import ceil_div, round_up
 from dualnet.ops.convolution import Conv
 from dualnet.ops.elementwise import unfuse
 from dualnet.ops.pooling import Pool
@@ -19,7 +20,7 @@ from dualnet.strides import View, dense_strides
 from dualnet_cpu.allocation import CACHE_LINE
 from dualnet_cpu.codegen.native import driver
 from dualnet_cpu.codegen.primitives import call, copy, load, read, store
-from dualnet_cpu.launch import CpuKernel, Launch, Machine, ceil_div, job_count, round_up
+from dualnet_cpu.launch import CpuKernel, Launch, Machine, job_count
 
 _LONGEST_CHAIN = 4  # each window adds lines that two threads both compute
 _FEWEST_LINES_A_THREAD = 7
@@ -161,9 +162,8 @@ def find_chains(tasks: Sequence[Task], machine: Machine) -> Iterator[range]:
         if index > start:
             yield range(start, index + 1)
             inner = {task.outputs[0].buffer for task in tasks[start:index]}
-            for buffer in {
-                view.buffer for task in tasks[start : index + 1] for view in task.inputs + task.outputs
-            } - inner:
+            touched = {view.buffer for task in tasks[start : index + 1] for view in task.inputs + task.outputs}
+            for buffer in touched - inner:
                 buffer.first, buffer.last = min(buffer.first, start), max(buffer.last, index)
         start = index + 1
 

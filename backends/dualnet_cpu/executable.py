@@ -12,10 +12,10 @@ import numpy as np
 from tqdm import tqdm
 
 from dualnet.backend import Executable, Observation
-from dualnet.errors import BackendError, blaming
+from dualnet.errors import BackendError
 from dualnet.graph import Graph
 from dualnet.memory import assign_offsets
-from dualnet.schedule import Schedule, Task
+from dualnet.schedule import Schedule
 from dualnet.strides import View
 from dualnet.tensor import Memory
 from dualnet_cpu import team_drivers
@@ -155,7 +155,7 @@ class CpuExecutable(Executable):
         if not part.address:
             launch, task = self._launches[part.first], self._tasks[self._owners[part.first]]
             assert isinstance(launch, HostLaunch)
-            with _blaming(task):
+            with task.node.blamed():
                 launch.function(*([self._array(x, workspace) for x in side] for side in (task.inputs, task.outputs)))
             return
         try:
@@ -167,16 +167,11 @@ class CpuExecutable(Executable):
             raise
         if status:
             launch = self._launches[status - 1]
-            with _blaming(self._tasks[self._owners[status - 1]]):
+            with self._tasks[self._owners[status - 1]].node.blamed():
                 raise launch.error() if isinstance(launch, Launch) and launch.error else BackendError("a kernel failed")
 
     def _array(self, view: View, workspace: Workspace) -> np.ndarray:
         """The tensor where it lies."""
         slot, offset = self._linker.resolve(view.buffer)
         memory: Any = (ctypes.c_byte * view.buffer.nbytes).from_address(workspace.bases[slot] + offset)
-        size = view.dtype.itemsize
-        return np.ndarray(view.shape, view.dtype, memory, view.offset * size, [step * size for step in view.strides])
-
-
-def _blaming(task: Task) -> Any:
-    return blaming(task.node.op.label, ", ".join(task.node.sources))
+        return view.read_from(memory)

@@ -12,13 +12,11 @@ from dualnet.backend import Kernel
 from dualnet.constant import WeightStore
 from dualnet.errors import DualnetError
 from dualnet.schedule import Task
-from dualnet.strides import Arrangement
 from dualnet_cpu.allocation import Slabs
 from dualnet_cpu.codegen.native import driver
 from dualnet_cpu.machine import Target
 
 MAX_JOBS = 1 << 19
-CHANNELS_LAST = Arrangement(((0,), (2,), (3,), (1,)))
 _JOBS_PER_THREAD = 8
 _SHORTEST_JOB, _LONGEST_JOB = 6e3, 2e7  # in cycles
 
@@ -70,14 +68,6 @@ class CpuKernel(Kernel):
     """Compiles and packs, now that the places of the tensors are known."""
     lines: Callable[[Task, int], Lines] | None = None
     """For a convolution or pooling: the same work, at most so many lines at a time, with the very same results."""
-
-
-def ceil_div(a: int, b: int) -> int:
-    return -(-a // b)
-
-
-def round_up(a: int, multiple: int) -> int:
-    return ceil_div(a, multiple) * multiple
 
 
 def job_count(machine: Machine, cycles: float, most: int) -> int:

@@ -1,18 +1,17 @@
-"""What the CPU can do, and how many threads we may use."""
+"""What the CPU can do."""
 
 from __future__ import annotations
 
 import contextlib
-import math
 import os
 import platform
 from dataclasses import dataclass, replace
 from functools import cache
-from pathlib import Path
 
 import llvmlite.binding as llvm
 import numpy as np
 
+from dualnet.cores import system_text
 from dualnet.errors import BackendError
 
 _PROBE = """
@@ -98,42 +97,17 @@ def host_target() -> Target:
     return named
 
 
-def _text(path: str | Path) -> str:
-    try:
-        return Path(path).read_text().strip()
-    except OSError:
-        return ""
-
-
 @cache
 def cpu_name() -> str:
-    lines = (line.partition(":") for line in _text("/proc/cpuinfo").splitlines())
+    lines = (line.partition(":") for line in system_text("/proc/cpuinfo").splitlines())
     return next((name.strip() for key, _, name in lines if key.strip() == "model name"), platform.machine())
 
 
 @cache
 def _cache_bytes(index: int, usual: int) -> int:
-    size = _text(f"/sys/devices/system/cpu/cpu0/cache/index{index}/size").removesuffix("K")
+    size = system_text(f"/sys/devices/system/cpu/cpu0/cache/index{index}/size").removesuffix("K")
     return int(size) << 10 if size.isdecimal() and int(size) << 10 >= usual // 2 else usual
 
 
 def l2_bytes() -> int:
     return _cache_bytes(2, 512 << 10)
-
-
-def quota_cores(cgroups: Path = Path("/sys/fs/cgroup"), membership: Path = Path("/proc/self/cgroup")) -> float:
-    """The tightest CPU quota of this process's control group and its parents, in version 1 or 2."""
-    own = next((line[3:] for line in _text(membership).splitlines() if line.startswith("0::")), "/")
-    group = Path(own.lstrip("/"))
-    limits = [_text(cgroups / folder / "cpu.max").split() for folder in (group, *group.parents)]
-    limits.append([_text(cgroups / "cpu" / f"cpu.cfs_{field}_us") for field in ("quota", "period")])
-    numbers = [limit for limit in limits if len(limit) == 2 and all(map(str.isdecimal, limit))]
-    return min((int(quota) / int(period) for quota, period in numbers if int(period)), default=math.inf)
-
-
-def default_threads() -> int:
-    """One for each physical core that affinity and quota allow: a core's second hardware thread adds no FMA unit."""
-    allowed = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else range(os.cpu_count() or 1)
-    cores = {_text(f"/sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list") or cpu for cpu in allowed}
-    count = len(cores) if len(allowed) > 4 else len(allowed)  # small virtual machines often misreport their siblings
-    return max(1, int(min(count, quota_cores())))

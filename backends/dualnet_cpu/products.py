@@ -10,11 +10,12 @@ import numpy as np
 
 from dualnet.constant import Constant
 from dualnet.expr import compute_dtype
+from dualnet.integers import ceil_div, round_up
 from dualnet.strides import View
 from dualnet_cpu.allocation import CACHE_LINE
 from dualnet_cpu.codegen.native import driver
 from dualnet_cpu.codegen.primitives import call, clear, copy, inlined, load, read, store
-from dualnet_cpu.launch import MAX_JOBS, Launch, Lines, Machine, ceil_div, job_count, round_up
+from dualnet_cpu.launch import MAX_JOBS, Launch, Lines, Machine, job_count
 from dualnet_cpu.sink import Sink
 from dualnet_cpu.strips import Tile, pack_panel, pack_panels, strip, tile_of
 

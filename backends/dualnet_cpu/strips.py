@@ -16,11 +16,12 @@ from typing import NamedTuple
 import numpy as np
 
 from dualnet.expr import compute_dtype
+from dualnet.integers import ceil_div
 from dualnet_cpu.allocation import CACHE_LINE, Slabs
 from dualnet_cpu.codegen.emitter import Emitter, Variable
 from dualnet_cpu.codegen.native import routine
 from dualnet_cpu.codegen.vectors import Vec
-from dualnet_cpu.launch import Machine, ceil_div
+from dualnet_cpu.launch import Machine
 from dualnet_cpu.machine import Target
 from dualnet_cpu.sink import Cursor, Form, runs
 

@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from dualnet.integers import round_up
 from dualnet_cpu.allocation import aligned_zeros
-from dualnet_cpu.launch import round_up
 from dualnet_cpu.linker import ARENA, WORDS
 from dualnet_cpu.team import TEAM
 from dualnet_cpu.team_drivers import CLAIMS, LINE, Desk

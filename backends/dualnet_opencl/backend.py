@@ -51,10 +51,10 @@ class OpenCL(Backend):
         return devices.list_devices("gpu")
 
     def implements(self, op: Op) -> bool:
-        return bool(registry.families(op))
+        return bool(registry.FAMILIES.serving(op))
 
     def fuses(self, node: Node) -> bool:
-        return any(family.fuses for family in registry.families(node.op))
+        return any(family.fuses for family in registry.FAMILIES.serving(node.op))
 
     def prepare(self, graph: Graph) -> None:
         staging.skip_narrowing(graph, self.target)

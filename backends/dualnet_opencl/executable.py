@@ -12,7 +12,6 @@ import pyopencl as cl
 
 from dualnet.backend import Executable, Kernel, Observation
 from dualnet.constant import WeightStore
-from dualnet.errors import blaming
 from dualnet.graph import Graph, Node
 from dualnet.limits import Limits
 from dualnet.memory import assign_offsets
@@ -65,7 +64,7 @@ class ClExecutable(Executable):
         self._launches_of: list[range] = []
         self._step_of: list[int] = []
         for step, task in enumerate(self._tasks):
-            with blaming(task.node.op.label, ", ".join(task.node.sources)):
+            with task.node.blamed():
                 self._launches += cast(Variant, task.kernel).emit(task, resources.target)
             self._launches_of.append(range(len(self._step_of), len(self._launches)))
             self._step_of += [step] * (len(self._launches) - len(self._step_of))
@@ -195,9 +194,8 @@ class ClExecutable(Executable):
         if failed_launch is not None:
             node, pattern = self.steps[self._step_of[failed_launch]][0], self._launches[failed_launch].error
             assert pattern is not None
-            error = type(pattern)(*pattern.args)  # once Dask is imported, `copy.copy` shares an error's attributes
-            error.blame(node.op.label, ", ".join(node.sources))
-            raise error
+            with node.blamed():
+                raise type(pattern)(*pattern.args)  # once Dask is imported, `copy.copy` shares an error's attributes
 
     def _read(self, workspace: Workspace, view: View, memory: Any) -> np.ndarray:
         if view.storage == "buffer":

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from dualnet.expr import F16, F32
 from dualnet.graph import Shape, Value
+from dualnet.integers import ceil_div
 from dualnet.strides import Arrangement, Strides
 from dualnet_opencl.target import Target
 
@@ -31,7 +32,7 @@ class Geometry(NamedTuple):
 def geometry(shape: Shape, storage: str) -> Geometry:
     """A matrix counts as a batch of single pixels."""
     batch, features, height, width = (*shape, 1, 1)[:4]
-    slices, columns = -(-features // 4), width * batch
+    slices, columns = ceil_div(features, 4), width * batch
     row_shift = (columns - 1).bit_length()
     if storage == "image_buffer":
         return Geometry((slices * height * columns,), (1, height * columns, columns, batch)[: len(shape)])

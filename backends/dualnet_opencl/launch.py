@@ -12,6 +12,7 @@ import numpy as np
 
 from dualnet.errors import DualnetError, UnsupportedError
 from dualnet.expr import F16
+from dualnet.integers import ceil_div
 from dualnet.strides import View, coalesce
 from dualnet_opencl import sources
 from dualnet_opencl.accessors import Access, accessor, coordinates, finisher
@@ -26,14 +27,6 @@ _WORD = 0xFFFFFFFF
 
 Groups = Sequence[Iterable[int]]
 """The axes, slowest first, that each of a kernel's coordinates runs over. An empty group ignores its coordinate."""
-
-
-def ceil_div(count: int, step: int) -> int:
-    return -(-count // step)
-
-
-def round_up(count: int, step: int) -> int:
-    return ceil_div(count, step) * step
 
 
 class Launch:

@@ -1,20 +1,16 @@
-"""Kernel families, which register here when their files in `kernels/` are imported."""
+"""The families of OpenCL kernels, a module of `kernels` each, and the variants that they offer."""
 
 from __future__ import annotations
 
-import importlib
-import pkgutil
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
-from functools import cache
-from typing import Any
 
 from dualnet.backend import Kernel, Refusal
 from dualnet.expr import F64
-from dualnet.graph import Node, Op
+from dualnet.families import Families
+from dualnet.graph import Node
 from dualnet.ops.elementwise import Map, unfuse
 from dualnet.schedule import Task
-from dualnet_opencl import kernels
 from dualnet_opencl.launch import MAX_ELEMENTS, Launch
 from dualnet_opencl.target import Target
 
@@ -25,47 +21,8 @@ class Variant(Kernel):
     """The launches that compute the node, once the places of its tensors are known."""
 
 
-Offer = Callable[[Node, Target], Iterable[Variant]]
-
-
-@dataclass(frozen=True)
-class _Family:
-    ops: tuple[type[Op], ...]
-    offer: Offer
-    fuses: bool
-    when: Callable[[Any], bool]
-    priority: int
-
-
-_registered: list[_Family] = []
-
-
-def family(
-    *ops: type[Op], fuses: bool = False, when: Callable[[Any], bool] = lambda op: True, priority: int = 0
-) -> Callable[[Offer], Offer]:
-    """Register a function that offers a node's variants, best first. Families of higher priority are asked first.
-
-    `fuses` says that they apply an epilogue. An op for which `when` is false in every family is decomposed.
-    """
-
-    def register(offer: Offer) -> Offer:
-        _registered.append(_Family(ops, offer, fuses, when, priority))
-        _serving.cache_clear()
-        return offer
-
-    return register
-
-
-@cache
-def _serving(kind: type) -> list[_Family]:
-    for module in pkgutil.iter_modules(kernels.__path__):
-        importlib.import_module(f"{kernels.__name__}.{module.name}")
-    return sorted((one for one in _registered if issubclass(kind, one.ops)), key=lambda one: -one.priority)
-
-
-def families(op: Op) -> list[_Family]:
-    kind: type = type(op)
-    return [one for one in _serving(kind) if one.when(op)]
+FAMILIES = Families[Callable[[Node, Target], Iterable[Variant]]]("dualnet_opencl.kernels")
+family = FAMILIES.register
 
 
 def variants(node: Node, target: Target) -> Iterator[Variant]:
@@ -78,7 +35,7 @@ def variants(node: Node, target: Target) -> Iterator[Variant]:
     if not target.doubles and F64 in types:
         raise Refusal("the device has no float64")
     reasons, offered = [], False
-    for candidate in families(core):
+    for candidate in FAMILIES.serving(core):
         try:
             for variant in candidate.offer(node, target) if candidate.fuses or not epilogue else ():
                 offered = True

@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 
 from dualnet.errors import BackendError
+from dualnet.integers import round_up
 from dualnet.tensor import DeviceArray
 from dualnet_opencl.devices import Found, claim_driver
 
@@ -103,7 +104,7 @@ class Runtime:
     def _spare_size(self, nbytes: int) -> int:
         """Rounded up to three significant bits, so that tensors of changing shapes find spares."""
         step = 1 << max(nbytes.bit_length() - 3, 8)
-        return min(max(-(-nbytes // step), 1) * step, max(nbytes, self.target.max_buffer_bytes))
+        return min(round_up(max(nbytes, 1), step), max(nbytes, self.target.max_buffer_bytes))
 
     def borrow(self, nbytes: int) -> Allocation:
         size = self._spare_size(nbytes)

@@ -18,7 +18,6 @@ from dualnet.strides import Arrangement, Buffer, View, dense_strides
 from dualnet_opencl.images import in_image
 from dualnet_opencl.target import Target
 
-CHANNELS_LAST = Arrangement(((0,), (2,), (3,), (1,)))
 PIXELS = ((0,), (2,), (3,), (1,))
 """The coordinates (image, y, x, feature)."""
 

@@ -24,7 +24,7 @@ from dualnet.check.rewrites import wrong_rewrite
 from dualnet.check.side import Side
 from dualnet.check.verdict import Verdict, judge
 from dualnet.check.walk import Boundary, Seen, Walk, boundaries
-from dualnet.errors import InputError, blaming
+from dualnet.errors import InputError
 from dualnet.expr import F16
 from dualnet.graph import Node
 from dualnet.ops.elementwise import copy_op
@@ -176,7 +176,7 @@ class Comparison(Driver):
     def _settle(self, row: _Row, verdict: Verdict | None = None) -> None:
         seen, party = row.seen, row.party
         assert seen is not None
-        with blaming(row.node.op.label, ", ".join(row.node.sources)):
+        with row.node.blamed():
             verdict = verdict or _plain_copy(seen) or _witnessed(party, seen)
             arithmetic = Arithmetic(party.side.options.precision, seen.winograd)
             verdict = verdict or judge(row.node, seen.inputs(), seen.outputs, arithmetic)

@@ -19,7 +19,7 @@ from dualnet.check.report import Report, SideInfo, StepResult
 from dualnet.check.side import Side
 from dualnet.errors import BackendError, InputError
 from dualnet.expr import F16, F64
-from dualnet.frontends.source import Source
+from dualnet.frontends.source import Source, is_tflite
 from dualnet.graph import Node, Value
 from dualnet.ops.elementwise import Fused, Map
 from dualnet.passes.ties import jumps
@@ -149,11 +149,10 @@ def _load(model: Any) -> Any:
     """Our reader has accepted the model by now, and has checked where its side files lie."""
     import onnx
 
-    content = model.read(0, model.size).tobytes() if isinstance(model, Source) else b""
-    if content[4:8] in (b"", b"TFL3"):
+    if not isinstance(model, Source) or is_tflite(model):
         raise InputError("only an ONNX model can be checked against ONNX Runtime")
     try:
-        proto = onnx.load_model_from_string(content)
+        proto = onnx.load_model_from_string(model.whole())
         if model.path is not None:
             onnx.load_external_data_for_model(proto, os.fspath(model.path.parent))
     except Exception as error:

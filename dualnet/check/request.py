@@ -46,7 +46,7 @@ def crosscheck(
     if is_reproducer(model):
         if feeds:
             raise InputError("a reproducer holds its own inputs, so it takes no feeds")
-        return replay(model.read(0, model.size).tobytes(), None if backends is None else sides, Options.parse(options))
+        return replay(model.whole(), None if backends is None else sides, Options.parse(options))
     ours = [side for side in sides if side.backend != peer.NAME]
     if not ours:
         raise InputError("one of the two backends must be dualnet's")

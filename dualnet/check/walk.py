@@ -165,7 +165,7 @@ class _Ledger:
             self._held.pop(value, None)
 
     def _describe_damage(self, index: int, differences: str, writer: int) -> str:
-        suspects = [repr(", ".join(node.sources)) for node in self._steps[writer + 1 : self._done + 1]]
+        suspects = [repr(node.name) for node in self._steps[writer + 1 : self._done + 1]]
         listed = ", ".join(suspects[:5]) + (" and more" if len(suspects) > 5 else "")
         between = f" These ran in between, and one may have written astray: {listed}." if suspects else ""
         return f"Its input {index} no longer holds what was written there. {differences}{between}"

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import argparse
 import contextlib
-import os
 import statistics
 import time
 from collections.abc import Callable, Mapping
@@ -14,13 +13,13 @@ from typing import Any
 import numpy as np
 from tqdm import tqdm
 
-from dualnet.cli.common import add_network_arguments, feeds_or_plausible, open_network
+from dualnet.cli.common import add_network_arguments, feeds_or_plausible, open_network, usable_backends
 from dualnet.cli.peers import PEERS
-from dualnet.discovery import devices
+from dualnet.cores import default_threads
 from dualnet.errors import DualnetError, InputError
 from dualnet.text import printable, table
 
-_ROUNDS = 5
+_ROUNDS, _MOST_THREADS = 5, 8
 _SETTLE_SECONDS = 0.1  # lets the previous engine's threads stop spinning
 Run = Callable[[], Mapping[str, Any]]
 
@@ -35,12 +34,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     if not 0 < arguments.seconds < np.inf:
         raise InputError(f"--seconds must be positive, not {arguments.seconds}")
-    present = {device.backend: None for device in devices() if not device.problem and device.backend != "reference"}
-    threads = _cores() if arguments.threads is None else arguments.threads
+    threads = min(default_threads(), _MOST_THREADS) if arguments.threads is None else arguments.threads
     engines: dict[str, Run] = {}
     notes: list[str] = []
     with contextlib.ExitStack() as networks:
-        for backend in arguments.backends or present:
+        for backend in arguments.backends or usable_backends():
             gpu_only = {"device": None, "storage": "buffer"} if backend == "cpu" else {}
             try:
                 network = open_network(arguments, backend=backend, threads=threads, crosscheck="off", **gpu_only)
@@ -63,10 +61,6 @@ def run(arguments: argparse.Namespace) -> int:
         print(_race(engines, arguments.seconds))
     print("\n".join(map(printable, [*notes, f"{threads} threads; ratio and difference are against the first row"])))
     return 0
-
-
-def _cores() -> int:
-    return min(len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1, 8)
 
 
 def _race(engines: Mapping[str, Run], seconds: float) -> str:

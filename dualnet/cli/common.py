@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from dualnet.discovery import devices
 from dualnet.errors import InputError
 from dualnet.network import Network
 from dualnet.options import PRECISIONS, STORAGES
@@ -54,6 +55,12 @@ def network_options(arguments: argparse.Namespace) -> dict[str, Any]:
 
 def open_network(arguments: argparse.Namespace, **overrides: Any) -> Network:
     return Network(arguments.model, **{**network_options(arguments), **overrides})
+
+
+def usable_backends() -> list[str]:
+    """Those with kernels of their own and a device that works."""
+    found = (device.backend for device in devices() if not device.problem and device.backend != "reference")
+    return list(dict.fromkeys(found))
 
 
 def read_feeds(arguments: argparse.Namespace, ports: Mapping[str, Port]) -> dict[str, np.ndarray]:

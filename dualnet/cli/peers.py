@@ -5,14 +5,16 @@ from __future__ import annotations
 import os
 import sys
 from collections.abc import Callable, Mapping
+from pathlib import Path
 from typing import Any
+
+from dualnet.frontends.source import is_tflite, open_source
 
 Run = Callable[[], dict[str, Any]]
 
 
 def _is_tflite(path: str) -> bool:
-    with open(path, "rb") as file:
-        return file.read(8)[4:] == b"TFL3"
+    return is_tflite(open_source(Path(path)))
 
 
 def _onnxruntime(path: str, feeds: Mapping[str, Any], threads: int) -> Run | None:

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from dualnet.errors import InputError
-from dualnet.frontends.source import Source, open_source
+from dualnet.frontends.source import Source, is_tflite, open_source
 from dualnet.options import Options
 from dualnet.program import Program
 
@@ -53,13 +53,10 @@ def _serialize(model: Any) -> bytes:
 
 
 def _read_source(source: Source, options: Options) -> Program:
-    with source.content() as content:
-        is_tflite = content[4:8] == b"TFL3"
-        whole = content[:] if is_tflite else b""
-    if is_tflite:
+    if is_tflite(source):
         from dualnet.frontends import tflite
 
-        return tflite.read(whole, options)
+        return tflite.read(source.whole(), options)
     _refuse_signature(options)
     from dualnet.frontends import onnx
 

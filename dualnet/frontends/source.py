@@ -38,6 +38,10 @@ class Source:
         """A range of the bytes. It may be read-only and unaligned."""
         return np.frombuffer(self._content, np.uint8, stop - start, start)
 
+    def whole(self) -> bytes:
+        with self.content() as content:
+            return content[:]
+
 
 class _LargeFile(Source):
     """Stays open, so that the file may be renamed, replaced or deleted, and keeps none of its content in memory.
@@ -72,6 +76,10 @@ class _LargeFile(Source):
             with self._map(base, last) as mapping:
                 result[first - start : last - start] = np.frombuffer(mapping, np.uint8, offset=first - base)
         return result
+
+
+def is_tflite(source: Source) -> bool:
+    return source.read(0, min(source.size, 8)).tobytes()[4:] == b"TFL3"
 
 
 def open_source(path: Path) -> Source:

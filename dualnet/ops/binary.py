@@ -17,6 +17,7 @@ import numpy as np
 from dualnet.errors import ModelError
 from dualnet.expr import BOOL, F32, I32, Term, call, compute_dtype, where
 from dualnet.graph import Op, Shape, Type, Value
+from dualnet.integers import ceil_div
 from dualnet.layout import WORD_BITS, pack_bits, unpack_bits
 from dualnet.ops.convolution import Conv
 from dualnet.ops.pooling import Pool
@@ -31,7 +32,7 @@ MAX_TERMS = 1 << 24
 
 
 def word_count(bits: int) -> int:
-    return -(-bits // WORD_BITS)
+    return ceil_div(bits, WORD_BITS)
 
 
 def _check_words(words: Value, what: str) -> None:

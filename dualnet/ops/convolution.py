@@ -13,6 +13,7 @@ import numpy as np
 from dualnet.errors import ModelError, describe_shape
 from dualnet.expr import F64, compute_dtype
 from dualnet.graph import Op, Shape, Type, Value
+from dualnet.integers import ceil_div
 from dualnet.ops.movement import last_axes
 from dualnet.ops.window import Window
 
@@ -131,7 +132,7 @@ class ConvTranspose(Op):
         """One ordinary convolution computes every phase of the stride as channels, which are then interleaved."""
         x, weights = inputs
         window, features, rank = self.window, weights.shape[0], self.window.rank
-        taps = tuple(-(-span // step) for span, step in zip(window.span, window.stride, strict=True))
+        taps = tuple(map(ceil_div, window.span, window.stride))
         for axis in range(rank):
             weights = self._split_phases(b, weights, axis, taps[axis])
         # Phases go outside the features of a group, so that interleaving moves whole pixels.

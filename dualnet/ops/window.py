@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -64,3 +65,8 @@ class Window:
         """The window over some of its axes. None stands for a new axis that the window does not slide over."""
         fields = [(self.size, 1), (self.stride, 1), (self.dilation, 1), (self.before, 0), (self.after, 0)]
         return Window(*(tuple(unit if axis is None else field[axis] for axis in axes) for field, unit in fields))
+
+
+def is_planar(op: Any) -> bool:
+    """Whether an op's window slides over two axes. Kernels serve only those, and the others decompose into them."""
+    return bool(op.window.rank == 2)

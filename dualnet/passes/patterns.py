@@ -11,7 +11,7 @@ from dualnet.ops.log_sum_exp import log_sum_exp
 from dualnet.ops.matmul import Attention, MatMul
 from dualnet.ops.movement import Reshape
 from dualnet.ops.reduction import Normalize, Reduce, Softmax
-from dualnet.passes.rewrite import Rewriter, number, operands, with_constant
+from dualnet.passes.rewrite import Rewriter, number, operands, with_constant, with_factor
 
 
 def _reduction(value: Value, mode: str) -> tuple[Value, int] | None:
@@ -78,11 +78,7 @@ def find_log_sum_exp(b: Rewriter, node: Node) -> Value | None:
 
 
 def _unscaled(b: Rewriter, value: Value) -> tuple[Value, float]:
-    for name in ("mul", "div"):
-        pair = with_constant(value, name)
-        if pair and b.uses[value] == 1 and (amount := number(pair[1])) and pair[0].shape == value.shape:
-            return pair[0], amount if name == "mul" else 1 / amount
-    return value, 1.0
+    return (b.uses[value] == 1 and with_factor(value)) or (value, 1.0)
 
 
 def _without_nan_guard(value: Value) -> Value | None:

@@ -52,7 +52,7 @@ def rewrite(graph: Graph, rules: Sequence[Rule], limits: Limits) -> None:
                 results = result if isinstance(result, list) else [result]
                 replaced.update(zip(node.outputs, results, strict=True))
                 if len(replaced) > most_replaced:  # two rules undo each other
-                    where = f"{node.op.label} {', '.join(node.sources)!r}"
+                    where = f"{node.op.label} {node.name!r}"
                     raise UnsupportedError(f"optimising does not settle at {where}; optimize=False avoids that")
                 pending += reversed(_splice(b, node, results))
                 break
@@ -109,6 +109,14 @@ def with_constant(value: Value, op: str) -> tuple[Value, Value] | None:
     if pair and pair[1].constant:
         return pair[0], pair[1]
     return (pair[1], pair[0]) if pair and pair[0].constant and op in ("add", "mul", "min", "max") else None
+
+
+def with_factor(value: Value) -> tuple[Value, float] | None:
+    """`(x, f)` if the value is `x` times a number `f` that is not 0, whether spelled as a product or as a quotient."""
+    for name in ("mul", "div"):
+        if (pair := with_constant(value, name)) and pair[0].shape == value.shape and (amount := number(pair[1])):
+            return pair[0], amount if name == "mul" else 1 / amount
+    return None
 
 
 def number(value: Value) -> float | None:

@@ -9,7 +9,7 @@ from dualnet.graph import Graph, Node, Value
 from dualnet.ops.convolution import Conv
 from dualnet.ops.elementwise import Map
 from dualnet.ops.matmul import MatMul
-from dualnet.passes.rewrite import Rewriter, number, with_constant
+from dualnet.passes.rewrite import Rewriter, with_constant, with_factor
 from dualnet.passes.ties import layers_before_jumps
 
 _MODERATE = 1e6  # factors this close to 1 neither overflow nor vanish when inverted or multiplied
@@ -27,11 +27,8 @@ def rounded_anyway(graph: Graph) -> set[Node]:
 
 
 def _scaled(value: Value) -> tuple[Value, float] | None:
-    for name in ("mul", "div"):
-        pair = with_constant(value, name)
-        if pair and pair[0].shape == value.shape and 1 / _MODERATE < abs(amount := number(pair[1]) or 0) < _MODERATE:
-            return pair[0], amount if name == "mul" else 1 / amount
-    return None
+    found = with_factor(value)
+    return found if found and 1 / _MODERATE < abs(found[1]) < _MODERATE else None
 
 
 def merge_factors(inexact: Collection[Node], b: Rewriter, node: Node) -> Value | None:

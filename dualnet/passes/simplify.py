@@ -4,13 +4,17 @@ from __future__ import annotations
 
 from dataclasses import replace
 from operator import add
+from typing import NamedTuple
 
-from dualnet.expr import call
+import numpy as np
+
+from dualnet.expr import call, convert
 from dualnet.graph import Node, Value
 from dualnet.ops.convolution import Conv
 from dualnet.ops.elementwise import Map, broadcast_shapes
 from dualnet.ops.matmul import MatMul
 from dualnet.ops.movement import Broadcast, Pad, Reshape, Transpose
+from dualnet.ops.window import Window
 from dualnet.passes.rewrite import Rewriter, Rule, number, scalar_op, with_constant
 
 _NEUTRAL = {"add": 0, "sub": 0, "mul": 1, "div": 1, "pow": 1}
@@ -64,21 +68,34 @@ def skip_broadcasts(b: Rewriter, node: Node) -> Value | None:
     return b.broadcast(b.add(node.op, *inputs), node.output.shape)
 
 
-def absorb_pad(b: Rewriter, node: Node) -> Value | None:
-    op, padded = node.op, node.inputs[0]
-    if not isinstance(op, Conv):
-        return None
-    order = tuple(range(padded.rank))
-    if padded.node and isinstance(padded.op, Transpose):  # a channels-last model pads before this
-        order, padded = padded.op.order, padded.node.inputs[0]
-    if not padded.node or not isinstance(pad := padded.op, Pad):
+class Unpadded(NamedTuple):
+    image: Value
+    window: Window
+    """With the margins of the pad added to its own."""
+    fill: float
+    pad: Node
+
+
+def without_pad(b: Rewriter, x: Value, window: Window) -> Unpadded | None:
+    """What a window would slide over instead, if a `Pad` gave `x` margins that the window can take over."""
+    order = tuple(range(x.rank))
+    if x.node and isinstance(x.op, Transpose):  # a channels-last model pads before this
+        order, x = x.op.order, x.node.inputs[0]
+    if not x.node or not isinstance(pad := x.op, Pad) or (pad.value and any(window.before + window.after)):
         return None
     before, after = (tuple(side[axis] for axis in order) for side in (pad.before, pad.after))
-    if pad.value != 0 or any(before[:2] + after[:2]):
+    if any(before[:2] + after[:2]):
         return None
-    before, after = tuple(map(add, op.window.before, before[2:])), tuple(map(add, op.window.after, after[2:]))
-    window = replace(op.window, before=before, after=after)
-    return b.add(replace(op, window=window), b.transpose(padded.node.inputs[0], order), node.inputs[1])
+    before, after = tuple(map(add, window.before, before[2:])), tuple(map(add, window.after, after[2:]))
+    image, fill = b.transpose(x.node.inputs[0], order), convert(np.asarray(pad.value), x.dtype).item()
+    return Unpadded(image, replace(window, before=before, after=after), fill, x.node)
+
+
+def absorb_pad(b: Rewriter, node: Node) -> Value | None:
+    op = node.op
+    if not isinstance(op, Conv) or not (found := without_pad(b, node.inputs[0], op.window)) or found.fill != 0:
+        return None
+    return b.add(replace(op, window=found.window), found.image, node.inputs[1])
 
 
 def share_weights(b: Rewriter, node: Node) -> Value | None:

@@ -13,6 +13,7 @@ from dualnet.custom import CustomOp
 from dualnet.errors import ModelError, describe_shape
 from dualnet.expr import I32, call
 from dualnet.graph import Shape, Value
+from dualnet.integers import ceil_div
 from dualnet.layout import DTYPES, dtype_name
 from dualnet.ops import lrn as local_response
 from dualnet.ops.convolution import Conv, ConvTranspose
@@ -128,8 +129,8 @@ def pooling(b: Builder, x: Operand, mode: str, window: Any, stride: Any, pad: An
     ):
         if max(before, after) >= k:
             raise ModelError(f"the pad {pad!r} must be smaller than the window {describe_shape(geometry.size)}")
-        most.append(-(-(n + before) // step))
-        size.append(max(1, min(-(-(n + before + after - k) // step) + 1, most[-1])))
+        most.append(ceil_div(n + before, step))
+        size.append(max(1, min(ceil_div(n + before + after - k, step) + 1, most[-1])))
     counts = tuple(size) if output_size is None else _output_size(output_size, x.shape[:2])
     if any(count > limit for count, limit in zip(counts, most, strict=True)):
         raise ModelError(

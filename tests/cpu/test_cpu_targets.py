@@ -11,10 +11,11 @@ import llvmlite.binding as llvm
 import pytest
 
 from dualnet.activations import gelu
+from dualnet.cores import quota_cores
 from dualnet.expr import F32, trace
 from dualnet_cpu.kernels.elementwise import map_block
 from dualnet_cpu.kernels.winograd import spread_patches
-from dualnet_cpu.machine import probe_target, quota_cores
+from dualnet_cpu.machine import probe_target
 from dualnet_cpu.sink import Access, Form, private_sink
 from dualnet_cpu.strips import strip, tile_of
 

@@ -12,6 +12,7 @@ import numpy as np
 
 from dualnet.expr import F32, compute_dtype
 from dualnet.graph import Node
+from dualnet.integers import ceil_div, round_up
 from dualnet.ops.elementwise import unfuse
 from dualnet.ops.matmul import Attention
 from dualnet.schedule import Task
@@ -22,7 +23,7 @@ from dualnet_cpu.codegen.functions import exp_of_negative
 from dualnet_cpu.codegen.native import driver, routine
 from dualnet_cpu.codegen.primitives import call, load, read, store
 from dualnet_cpu.families import family
-from dualnet_cpu.launch import MAX_JOBS, CpuKernel, Launch, Machine, ceil_div, job_count, round_up
+from dualnet_cpu.launch import MAX_JOBS, CpuKernel, Launch, Machine, job_count
 from dualnet_cpu.sink import private_sink, sink_of
 from dualnet_cpu.strips import Tile, pack_panel, ranked_tiles, strip
 

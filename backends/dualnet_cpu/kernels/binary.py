@@ -12,6 +12,7 @@ import numpy as np
 from dualnet.binary_layer import PACKED, BinaryLayer, no_share
 from dualnet.expr import F32, I32
 from dualnet.graph import Node
+from dualnet.integers import ceil_div, round_up
 from dualnet.layout import WORD_BITS
 from dualnet.ops.binary import BinaryConv, BinaryConvToBits
 from dualnet.schedule import Task
@@ -31,7 +32,7 @@ from dualnet_cpu.kernels.binary_blocks import (
     write_pixels,
     write_planes,
 )
-from dualnet_cpu.launch import MAX_JOBS, CpuKernel, Launch, Machine, ceil_div, job_count, round_up
+from dualnet_cpu.launch import MAX_JOBS, CpuKernel, Launch, Machine, job_count
 from dualnet_cpu.sink import epilogue_of, loops, make_sink, sink_of
 
 _MAX_ROWS_BYTES = 128 << 10

@@ -11,6 +11,7 @@ import numpy as np
 from dualnet.binary_layer import PACKED, key_ranges
 from dualnet.expr import F32, I32
 from dualnet.graph import Node
+from dualnet.integers import ceil_div
 from dualnet.layout import WORD_BITS
 from dualnet.ops.binary import U32, PackBits, PoolBits, word_count
 from dualnet.schedule import Task
@@ -20,7 +21,7 @@ from dualnet_cpu.codegen.native import routine
 from dualnet_cpu.codegen.vectors import Vec
 from dualnet_cpu.families import family
 from dualnet_cpu.kernels.binary_blocks import Geometry, geometry
-from dualnet_cpu.launch import CpuKernel, Launch, Machine, ceil_div
+from dualnet_cpu.launch import CpuKernel, Launch, Machine
 from dualnet_cpu.sink import Form, loops, make_sink, runs
 from dualnet_cpu.sweep import block_of, sweep
 

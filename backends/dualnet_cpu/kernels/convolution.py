@@ -11,20 +11,16 @@ from dualnet.graph import Node
 from dualnet.layout import DTYPE_NAMES
 from dualnet.ops.convolution import Conv
 from dualnet.ops.elementwise import unfuse
-from dualnet.ops.window import Window
+from dualnet.ops.window import Window, is_planar
 from dualnet.schedule import Task
-from dualnet.strides import Arrangement, View
+from dualnet.strides import CHANNELS_LAST, Arrangement, View
 from dualnet_cpu.families import family
-from dualnet_cpu.launch import CHANNELS_LAST, CpuKernel, Launch, Lines, Machine
+from dualnet_cpu.launch import CpuKernel, Launch, Lines, Machine
 from dualnet_cpu.products import Band, Left, Right, Rows, multiply, multiply_lines, packed
 from dualnet_cpu.sink import Sink, sink_of
 from dualnet_cpu.strips import Tile, ranked_tiles
 
 _FEW_CHANNELS = 4  # an image of so few, as a network's input is, is read in whatever order it lies
-
-
-def is_planar(op: Conv) -> bool:
-    return op.window.rank == 2
 
 
 @family(Conv, accepts=is_planar, fuses=True)

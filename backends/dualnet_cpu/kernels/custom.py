@@ -10,7 +10,6 @@ import numpy as np
 
 from dualnet.backend import Refusal
 from dualnet.custom import Custom, CustomOp
-from dualnet.errors import blaming
 from dualnet.graph import Node
 from dualnet.schedule import Task
 from dualnet.strides import Arrangement
@@ -28,7 +27,7 @@ def custom(node: Node, machine: Machine) -> Iterator[CpuKernel]:
         raise Refusal(f"the custom op {op.label!r} has no CPU kernel")
 
     def launches(task: Task) -> list[HostLaunch]:
-        with blaming(op.label, ", ".join(node.sources)), op.calling("CPU kernel"):
+        with node.blamed(), op.calling("CPU kernel"):
             kernel, scalars = _compile(op, node), op.scalars.values()
 
         def run(inputs: list[np.ndarray], outputs: list[np.ndarray]) -> None:

@@ -5,13 +5,14 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from dualnet.graph import Node
+from dualnet.integers import ceil_div
 from dualnet.ops.elementwise import Map
 from dualnet.schedule import Task
 from dualnet.strides import order_of
 from dualnet_cpu.codegen.emitter import Emitter
 from dualnet_cpu.codegen.native import routine
 from dualnet_cpu.families import family
-from dualnet_cpu.launch import CpuKernel, Launch, Machine, ceil_div
+from dualnet_cpu.launch import CpuKernel, Launch, Machine
 from dualnet_cpu.sink import Form, Loop, loops, make_sink, runs
 from dualnet_cpu.sweep import block_of, sweep
 

@@ -13,13 +13,13 @@ from dualnet.graph import Node
 from dualnet.ops.elementwise import unfuse
 from dualnet.ops.regions import PoolBins
 from dualnet.schedule import Task
-from dualnet.strides import Arrangement
+from dualnet.strides import CHANNELS_LAST, Arrangement
 from dualnet_cpu.codegen.emitter import Emitter
 from dualnet_cpu.codegen.expressions import maximum
 from dualnet_cpu.codegen.native import routine
 from dualnet_cpu.codegen.vectors import Vec
 from dualnet_cpu.families import family
-from dualnet_cpu.launch import CHANNELS_LAST, CpuKernel, Launch, Machine, fitting_lanes
+from dualnet_cpu.launch import CpuKernel, Launch, Machine, fitting_lanes
 from dualnet_cpu.sink import Form, locate, sink_of
 from dualnet_cpu.sweep import block_of, sweep
 

@@ -12,12 +12,12 @@ from dualnet.expr import F32, I32, I64, compute_dtype
 from dualnet.graph import Node
 from dualnet.ops.pooling import Resample
 from dualnet.schedule import Task
-from dualnet.strides import Arrangement
+from dualnet.strides import CHANNELS_LAST, Arrangement
 from dualnet_cpu.codegen.emitter import Emitter
 from dualnet_cpu.codegen.native import routine
 from dualnet_cpu.codegen.vectors import Vec
 from dualnet_cpu.families import family
-from dualnet_cpu.launch import CHANNELS_LAST, CpuKernel, Launch, Machine, fitting_lanes
+from dualnet_cpu.launch import CpuKernel, Launch, Machine, fitting_lanes
 from dualnet_cpu.sink import Form, locate, sink_of
 from dualnet_cpu.sweep import block_of, sweep
 

@@ -11,18 +11,20 @@ import numpy as np
 
 from dualnet.expr import BOOL, I64, compute_dtype
 from dualnet.graph import Node
+from dualnet.integers import ceil_div, round_up
 from dualnet.ops.convolution import Conv
 from dualnet.ops.elementwise import unfuse
 from dualnet.ops.pooling import Pool, lowest
+from dualnet.ops.window import is_planar
 from dualnet.schedule import Task
-from dualnet.strides import Arrangement
+from dualnet.strides import CHANNELS_LAST, Arrangement
 from dualnet_cpu.allocation import aligned_zeros
 from dualnet_cpu.codegen.emitter import Emitter
 from dualnet_cpu.codegen.expressions import maximum
 from dualnet_cpu.codegen.native import routine
 from dualnet_cpu.codegen.vectors import Vec
 from dualnet_cpu.families import family
-from dualnet_cpu.launch import CHANNELS_LAST, CpuKernel, Launch, Lines, Machine, ceil_div, fitting_lanes, round_up
+from dualnet_cpu.launch import CpuKernel, Launch, Lines, Machine, fitting_lanes
 from dualnet_cpu.sink import Cursor, Form, locate, sink_of
 from dualnet_cpu.sweep import Block, block_of, sweep
 
@@ -167,7 +169,7 @@ def wide_windows(e: Emitter, kind: _Kind, form: Form) -> None:
                 line.cursor.down(x).put(channel, line.result(total.value, x))
 
 
-@family(Conv, Pool, accepts=lambda op: op.window.rank == 2, fuses=True, priority=1)
+@family(Conv, Pool, accepts=is_planar, fuses=True, priority=1)
 def windows(node: Node, machine: Machine) -> Iterator[CpuKernel]:
     op, (x, *weights), _, _ = unfuse(node)
     assert isinstance(op, Conv | Pool)
@@ -185,10 +187,8 @@ def windows(node: Node, machine: Machine) -> Iterator[CpuKernel]:
 
 def _launches(machine: Machine, op: Conv | Pool, unrolled: bool, task: Task) -> list[Launch]:
     batch, channels, height, width = task.outputs[0].shape
-    work, taps = (
-        _lines(machine, op, unrolled, task, height),
-        math.prod(map(min, op.window.size, task.inputs[0].shape[2:])),
-    )
+    work = _lines(machine, op, unrolled, task, height)
+    taps = math.prod(map(min, op.window.size, task.inputs[0].shape[2:]))
     cycles = batch * height * width * ceil_div(4 * channels, machine.target.vector_bytes) * (taps + 3)
     return [sweep(machine, work.function, work.arguments, batch * height, channels, cycles, work.scratch)]
 

@@ -16,16 +16,18 @@ import numpy as np
 
 from dualnet.expr import F32
 from dualnet.graph import Node, Shape
+from dualnet.integers import ceil_div, round_up
 from dualnet.ops.convolution import Conv
 from dualnet.ops.elementwise import unfuse
 from dualnet.schedule import Task
+from dualnet.strides import CHANNELS_LAST
 from dualnet_cpu.allocation import CACHE_LINE, Slabs, aligned_zeros
 from dualnet_cpu.codegen.emitter import Emitter
 from dualnet_cpu.codegen.native import driver, routine
 from dualnet_cpu.codegen.primitives import call, load, read, store
 from dualnet_cpu.codegen.vectors import Vec
 from dualnet_cpu.families import family
-from dualnet_cpu.launch import CHANNELS_LAST, MAX_JOBS, CpuKernel, Launch, Machine, ceil_div, job_count, round_up
+from dualnet_cpu.launch import MAX_JOBS, CpuKernel, Launch, Machine, job_count
 from dualnet_cpu.machine import Target
 from dualnet_cpu.sink import Form, locate, private_sink, sink_of
 from dualnet_cpu.strips import Tile, ranked_tiles, strip

@@ -8,11 +8,12 @@ from functools import partial
 from dualnet.backend import Refusal
 from dualnet.expr import F16, F64
 from dualnet.graph import Node
+from dualnet.integers import ceil_div, round_up
 from dualnet.ops.elementwise import unfuse
 from dualnet.ops.matmul import Attention
 from dualnet.schedule import Task
 from dualnet.strides import Arrangement
-from dualnet_opencl.launch import Launch, ceil_div, moves_as_vectors, round_up
+from dualnet_opencl.launch import Launch, moves_as_vectors
 from dualnet_opencl.registry import Variant, family
 from dualnet_opencl.target import Target
 from dualnet_opencl.tensors import Result

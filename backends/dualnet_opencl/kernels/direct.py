@@ -8,14 +8,15 @@ from functools import partial
 from dualnet.graph import Node
 from dualnet.ops.convolution import Conv
 from dualnet.ops.elementwise import unfuse
+from dualnet.ops.window import is_planar
 from dualnet.schedule import Task
-from dualnet.strides import Arrangement
+from dualnet.strides import CHANNELS_LAST, Arrangement
 from dualnet_opencl.kernels.pooling import feature_lanes
-from dualnet_opencl.kernels.windows import describe_window, is_planar, over_pixels
+from dualnet_opencl.kernels.windows import describe_window, over_pixels
 from dualnet_opencl.launch import Launch
 from dualnet_opencl.registry import Variant, family
 from dualnet_opencl.target import Target
-from dualnet_opencl.tensors import CHANNELS_LAST, PIXELS, Result, placement
+from dualnet_opencl.tensors import PIXELS, Result, placement
 
 _FEATURES_LAST = Arrangement(((2,), (3,), (1,), (0,)))
 _WEIGHT_GROUPS = ((2,), (3,), (1,), (0,))
@@ -27,7 +28,7 @@ def _is_depthwise(node: Node) -> bool:
     return isinstance(op, Conv) and 1 < op.groups == x.shape[1] == node.output.shape[1]
 
 
-@family(Conv, fuses=True, when=is_planar, priority=2)
+@family(Conv, fuses=True, accepts=is_planar, priority=2)
 def offer_depthwise(node: Node, target: Target) -> Iterator[Variant]:
     op = unfuse(node)[0]
     assert isinstance(op, Conv)
@@ -50,7 +51,7 @@ def _depthwise(run: int, task: Task, target: Target) -> Iterator[Launch]:
     yield over_pixels(launch, task.node.output.shape, lanes, run)
 
 
-@family(Conv, fuses=True, when=is_planar, priority=-1)
+@family(Conv, fuses=True, accepts=is_planar, priority=-1)
 def offer_direct(node: Node, target: Target) -> Iterator[Variant]:
     wishes = placement(node, target, [CHANNELS_LAST, _FEATURES_LAST], CHANNELS_LAST)
     yield Variant(name="conv_direct", emit=_direct, **wishes)

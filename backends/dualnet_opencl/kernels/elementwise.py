@@ -7,11 +7,12 @@ from collections.abc import Iterator, Sequence
 
 from dualnet.expr import F32, Expr
 from dualnet.graph import Node
+from dualnet.integers import ceil_div
 from dualnet.ops.elementwise import Map, copy_op
 from dualnet.schedule import Task
 from dualnet.strides import View
 from dualnet_opencl.images import in_image
-from dualnet_opencl.launch import Launch, ceil_div
+from dualnet_opencl.launch import Launch
 from dualnet_opencl.registry import Variant, family
 from dualnet_opencl.target import Target
 from dualnet_opencl.tensors import Result, as_bits, walking_order

@@ -10,9 +10,10 @@ import numpy as np
 from dualnet.backend import Refusal
 from dualnet.expr import convert
 from dualnet.graph import Node
+from dualnet.integers import ceil_div
 from dualnet.ops.movement import Gather, Pad, out_of_range
 from dualnet.schedule import Task
-from dualnet_opencl.launch import Launch, ceil_div
+from dualnet_opencl.launch import Launch
 from dualnet_opencl.registry import Variant, family
 from dualnet_opencl.target import Target
 from dualnet_opencl.tensors import as_bits, walking_order

@@ -8,14 +8,15 @@ from dualnet.expr import F16
 from dualnet.graph import Node
 from dualnet.ops.elementwise import unfuse
 from dualnet.ops.pooling import Pool, Resample
+from dualnet.ops.window import is_planar
 from dualnet.schedule import Task
-from dualnet.strides import View
+from dualnet.strides import CHANNELS_LAST, View
 from dualnet_opencl.expressions import extreme
-from dualnet_opencl.kernels.windows import describe_window, is_planar, over_pixels
+from dualnet_opencl.kernels.windows import describe_window, over_pixels
 from dualnet_opencl.launch import Launch
 from dualnet_opencl.registry import Variant, family
 from dualnet_opencl.target import Target
-from dualnet_opencl.tensors import CHANNELS_LAST, PIXELS, Result, placement
+from dualnet_opencl.tensors import PIXELS, Result, placement
 
 _MAX_UNROLLED_WINDOW = 3
 
@@ -25,7 +26,7 @@ def feature_lanes(view: View, target: Target) -> int:
     return 8 if view.dtype == F16 and view.shape[1] % 8 == 0 and target.storage == "buffer" else 4
 
 
-@family(Pool, fuses=True, when=is_planar)
+@family(Pool, fuses=True, accepts=is_planar)
 def offer_pool(node: Node, target: Target) -> Iterator[Variant]:
     yield Variant(name="pool", emit=_pool, **placement(node, target, [CHANNELS_LAST], CHANNELS_LAST))
 

@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from functools import lru_cache
 from typing import TypeVar
 
+from dualnet.integers import ceil_div, round_up
 from dualnet_opencl.kernels.products import Extent
-from dualnet_opencl.launch import ceil_div, round_up
 
 _PARTS = (1, 2, 3, 4, 6, 8, 12, 16)
 _MAX_SPLIT_RESULTS = 1 << 23

@@ -11,12 +11,13 @@ import numpy as np
 from dualnet.backend import Refusal
 from dualnet.expr import F64, I32, compute_dtype
 from dualnet.graph import Node
+from dualnet.integers import ceil_div, round_up
 from dualnet.ops.elementwise import unfuse
 from dualnet.ops.reduction import ArgReduce, AxisOp, Normalize, Reduce, Softmax
 from dualnet.schedule import Task
 from dualnet.strides import View
 from dualnet_opencl.expressions import c_type, extreme
-from dualnet_opencl.launch import Launch, ceil_div, round_up
+from dualnet_opencl.launch import Launch
 from dualnet_opencl.registry import Variant, family
 from dualnet_opencl.target import Target
 from dualnet_opencl.tensors import Result, temporary, walking_order

@@ -9,13 +9,14 @@ import numpy as np
 
 from dualnet.expr import F16
 from dualnet.graph import Graph, Node, Shape
+from dualnet.integers import round_up
 from dualnet.ops.convolution import Conv
 from dualnet.ops.elementwise import copy_op, unfuse
 from dualnet.ops.window import Window
 from dualnet.schedule import Task
 from dualnet.strides import View
 from dualnet_opencl.kernels.products import Operand, Product, chunk_of, pack_columns, product_of
-from dualnet_opencl.launch import Launch, round_up
+from dualnet_opencl.launch import Launch
 from dualnet_opencl.target import Target
 from dualnet_opencl.tensors import temporary
 

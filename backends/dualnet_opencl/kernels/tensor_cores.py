@@ -11,12 +11,12 @@ from dualnet.graph import Node
 from dualnet.ops.convolution import Conv
 from dualnet.ops.elementwise import unfuse
 from dualnet.ops.matmul import MatMul
+from dualnet.ops.window import is_planar
 from dualnet.schedule import Task
 from dualnet_opencl import hopper
 from dualnet_opencl.kernels import staging
 from dualnet_opencl.kernels.products import demands, extent_of, launch_tiles, product_of, suits_tiles
 from dualnet_opencl.kernels.ranking import Tile, ranked
-from dualnet_opencl.kernels.windows import is_planar
 from dualnet_opencl.launch import Launch, moves_as_vectors
 from dualnet_opencl.registry import Variant, family
 from dualnet_opencl.target import Target
@@ -81,7 +81,7 @@ _HOPPER_TILES = (
 )
 
 
-@family(Conv, fuses=True, when=is_planar, priority=2)
+@family(Conv, fuses=True, accepts=is_planar, priority=2)
 @family(MatMul, fuses=True, priority=2)
 def offer(node: Node, target: Target) -> Iterator[Variant]:
     op, (x, weights), _, _ = unfuse(node)

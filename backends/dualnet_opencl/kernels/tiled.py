@@ -11,11 +11,11 @@ from dualnet.graph import Node
 from dualnet.ops.convolution import Conv
 from dualnet.ops.elementwise import unfuse
 from dualnet.ops.matmul import MatMul
+from dualnet.ops.window import is_planar
 from dualnet.schedule import Task
 from dualnet_opencl.kernels import staging
 from dualnet_opencl.kernels.products import Extent, Product, demands, extent_of, launch_tiles, product_of, suits_tiles
 from dualnet_opencl.kernels.ranking import Tile, ranked
-from dualnet_opencl.kernels.windows import is_planar
 from dualnet_opencl.launch import Launch
 from dualnet_opencl.registry import Variant, family
 from dualnet_opencl.target import Target
@@ -48,7 +48,7 @@ def portable_tiles(extent: Extent, target: Target) -> list[tuple[PortableTile, i
     return first + ranked([tile for tile in _TILES if tile.fits(target)], extent, target.compute_units)
 
 
-@family(Conv, fuses=True, when=is_planar)
+@family(Conv, fuses=True, accepts=is_planar)
 @family(MatMul, fuses=True)
 def offer(node: Node, target: Target) -> Iterator[Variant]:
     if not suits_tiles(node):

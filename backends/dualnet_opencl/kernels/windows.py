@@ -2,16 +2,10 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 from dualnet.graph import Shape
+from dualnet.integers import ceil_div
 from dualnet.ops.window import Window
-from dualnet_opencl.launch import Launch, ceil_div
-
-
-def is_planar(op: Any) -> bool:
-    """Windows over one axis or three are decomposed into ones over two."""
-    return bool(op.window.rank == 2)
+from dualnet_opencl.launch import Launch
 
 
 def describe_window(launch: Launch, window: Window, image: Shape) -> None:

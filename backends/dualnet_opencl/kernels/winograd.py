@@ -10,13 +10,15 @@ import numpy as np
 
 from dualnet.expr import F32
 from dualnet.graph import Node
+from dualnet.integers import ceil_div
 from dualnet.ops.convolution import Conv
 from dualnet.ops.elementwise import unfuse
+from dualnet.ops.window import is_planar
 from dualnet.schedule import Task
 from dualnet_opencl.kernels.products import Extent, Operand, Product, demands, pack_columns
 from dualnet_opencl.kernels.tiled import PortableTile, launch_product, portable_tiles
-from dualnet_opencl.kernels.windows import describe_window, is_planar, over_pixels
-from dualnet_opencl.launch import MAX_ELEMENTS, Launch, ceil_div
+from dualnet_opencl.kernels.windows import describe_window, over_pixels
+from dualnet_opencl.launch import MAX_ELEMENTS, Launch
 from dualnet_opencl.registry import Variant, family
 from dualnet_opencl.target import Target
 from dualnet_opencl.tensors import PIXELS, Result, temporary
@@ -59,8 +61,8 @@ def _offer(node: Node, target: Target, paying: bool) -> Iterator[Variant]:
             yield Variant(name=name, emit=partial(_emit, tile), **demands(node, target))
 
 
-family(Conv, fuses=True, when=is_planar, priority=1)(partial(_offer, paying=True))
-family(Conv, fuses=True, when=is_planar, priority=-1)(partial(_offer, paying=False))
+family(Conv, fuses=True, accepts=is_planar, priority=1)(partial(_offer, paying=True))
+family(Conv, fuses=True, accepts=is_planar, priority=-1)(partial(_offer, paying=False))
 
 
 def _transform_filters(weights: np.ndarray) -> np.ndarray:

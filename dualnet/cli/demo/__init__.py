@@ -10,8 +10,8 @@ from pathlib import Path
 
 import numpy as np
 
+from dualnet.cli.common import usable_backends
 from dualnet.cli.demo.classifiers import REPOSITORY, SIZE, Classifier, colours, resnet18
-from dualnet.discovery import devices
 from dualnet.errors import InputError, UnsupportedError
 from dualnet.network import Network
 from dualnet.text import printable, table
@@ -29,9 +29,8 @@ def run(arguments: argparse.Namespace) -> int:
     if not all(map(find_spec, ("PIL", "huggingface_hub", "safetensors"))):
         raise UnsupportedError("the demo needs more packages: pip install pillow huggingface_hub safetensors")
     pixels, classifier = _read_photo(arguments.photo), _choose_classifier()
-    backends = {device.backend: None for device in devices() if not device.problem and device.backend != "reference"}
     rows, results = [], []
-    for backend in backends:
+    for backend in usable_backends():
         print(f"Building the network on {backend}. The first time, this compiles its kernels.", flush=True)
         with Network(classifier.topology, backend=backend, crosscheck="off") as network:
             (shares,) = network.run({"pixels": pixels}).values()

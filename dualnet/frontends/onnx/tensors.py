@@ -16,6 +16,7 @@ from dualnet.frontends.onnx.datatypes import NARROW, Narrow, native
 from dualnet.frontends.onnx.wire import Span, unpack_varints
 from dualnet.frontends.source import Source, open_source
 from dualnet.frontends.strangers import identify, is_failed_download
+from dualnet.integers import ceil_div
 from dualnet.limits import Limits
 
 _READ_AT_ONCE = 16 << 10
@@ -47,7 +48,7 @@ class TensorReader:
         if tensor.segment:
             raise UnsupportedError("a tensor in segments")
         count = math.prod(tensor.dims)
-        size = -(-count * narrow.bits // 8) if narrow else count * dtype.itemsize
+        size = ceil_div(count * narrow.bits, 8) if narrow else count * dtype.itemsize
         span = self._external(tensor, size) if tensor.is_external else tensor.raw or _listed(tensor, dtype, narrow)
         if span.stop - span.start != size:
             raise ModelError(
@@ -125,7 +126,7 @@ def _listed(tensor: proto.Tensor, dtype: np.dtype, narrow: Narrow | None) -> Spa
     spans = varints if fixed is None else fixed
     content = b"".join(span.source.read(span.start, span.stop).tobytes() for span in spans)
     if fixed is None:
-        width = -(-narrow.bits // 8) if narrow else dtype.itemsize
+        width = ceil_div(narrow.bits, 8) if narrow else dtype.itemsize
         content = unpack_varints(np.frombuffer(content, np.uint8)).astype(f"<u{width}").tobytes()
     return Span(Source(content), 0, len(content))
 

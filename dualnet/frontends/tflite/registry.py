@@ -11,7 +11,7 @@ from typing import Any, Literal, TypeVar
 import numpy as np
 
 from dualnet.builder import Builder
-from dualnet.errors import ModelError
+from dualnet.errors import ModelError, require
 from dualnet.frontends.tflite import schema
 from dualnet.frontends.tflite.attributes import Decoder, builtin
 from dualnet.frontends.tflite.model import Operator
@@ -137,11 +137,6 @@ def lowers(kinds: str, options: Decoder = _NO_OPTIONS, mode: Mode = "real", **tr
         return function
 
     return register
-
-
-def require(holds: object, fault: str) -> None:
-    if not holds:
-        raise ModelError(fault)
 
 
 def require_rank(x: Value | np.ndarray, rank: int, what: str = "the input") -> None:

@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import replace
 
+from dualnet.errors import require
 from dualnet.frontends.tflite.attributes import INT, TEXT, builtin
 from dualnet.frontends.tflite.model import Model, Operator, Signature, Subgraph, Tensor, pick
-from dualnet.frontends.tflite.registry import require
 
 NEXT = ":next"
 """Ends the name of the output that holds a variable's value for the next run."""

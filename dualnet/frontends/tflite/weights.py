@@ -12,6 +12,7 @@ from dualnet.errors import ModelError, describe_shape
 from dualnet.frontends.tflite import schema
 from dualnet.frontends.tflite.flatbuffer import Table
 from dualnet.frontends.tflite.model import Tensor
+from dualnet.integers import ceil_div
 from dualnet.limits import Limits
 
 _INDEX_CODES = {1: "i", 2: "H", 3: "B"}
@@ -43,7 +44,7 @@ def _bits(tensor: Tensor) -> int:
 
 def _elements(tensor: Tensor, dtype: np.dtype, count: int) -> Callable[[], np.ndarray]:
     bits = _bits(tensor)
-    size = -(-count * bits // 8)
+    size = ceil_div(count * bits, 8)
     if len(tensor.data) < size:
         raise ModelError(
             f"the {describe_shape(tensor.shape)} {tensor.type} tensor {tensor.name!r} needs {size:,} bytes, "

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from dataclasses import replace
 from functools import lru_cache
-from operator import add
 from typing import NamedTuple
 
 import numpy as np
@@ -17,11 +16,12 @@ from dualnet.ops.binary import MAX_TERMS, BinaryConv, word_count
 from dualnet.ops.convolution import Conv
 from dualnet.ops.elementwise import Map
 from dualnet.ops.matmul import MatMul
-from dualnet.ops.movement import Pad, Reshape, Transpose
+from dualnet.ops.movement import Reshape
 from dualnet.ops.window import Window
 from dualnet.passes.binary.levels import levels
 from dualnet.passes.binary.packing import Test, comes_from_binary_layer, pack_image
 from dualnet.passes.rewrite import Rewriter, sources_of
+from dualnet.passes.simplify import without_pad
 
 _MIN_GROUP_DEPTH = 4
 """Each group fills a word, so thinner ones, as of a depthwise layer, are faster in float."""
@@ -51,12 +51,12 @@ def find_convolution(b: Rewriter, node: Node) -> Value | None:
     x, weights = node.inputs
     if op.groups > 1 and weights.shape[1] < _MIN_GROUP_DEPTH:
         return None
-    for image, window, fill, absorbed in filter(None, [_without_pad(b, x, op.window), (x, op.window, 0.0, [])]):
+    for image, window, fill, pad in filter(None, [without_pad(b, x, op.window), (x, op.window, 0.0, None)]):
         if not (signs := _signs(image)) or not (filters := _filters(weights)):
             continue
         pad_value = fill / signs.step - signs.offset if any(window.before + window.after) else -1
         if pad_value in (-1, 0, 1):
-            b.sources = sources_of([*absorbed, node])
+            b.sources = sources_of([pad, node] if pad else [node])
             if window.rank == 1:
                 image, weights, window = b.unsqueeze(image, 2), b.unsqueeze(weights, 2), window.along(None, 0)
             conv = BinaryConv(window, weights.shape[1], op.groups, int(pad_value))
@@ -135,22 +135,6 @@ def _measure(weights: Constant) -> _Filters | None:
     if not np.isfinite(scales).all() or (np.abs(rows) != scales[:, None]).any():
         return None
     return _Filters(scales.astype(F64), 2 * np.count_nonzero(rows >= 0, 1) - rows.shape[1])
-
-
-def _without_pad(b: Rewriter, x: Value, window: Window) -> tuple[Value, Window, float, list[Node]] | None:
-    """The image before its `Pad`, the window that makes up for that, the value that it pads with, and that node."""
-    order = tuple(range(x.rank))
-    if x.node and isinstance(x.op, Transpose):
-        order, x = x.op.order, x.node.inputs[0]
-    if not x.node or not isinstance(pad := x.op, Pad) or (pad.value and any(window.before + window.after)):
-        return None
-    before, after = ([side[axis] for axis in order] for side in (pad.before, pad.after))
-    if any(before[:2] + after[:2]):
-        return None
-    wider = replace(
-        window, before=tuple(map(add, window.before, before[2:])), after=tuple(map(add, window.after, after[2:]))
-    )
-    return b.transpose(x.node.inputs[0], order), wider, np.array(pad.value, x.dtype).item(), [x.node]
 
 
 def _unflatten(b: Rewriter, x: Value, weights: Value) -> tuple[Value, Value]:

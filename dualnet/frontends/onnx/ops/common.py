@@ -12,11 +12,6 @@ from dualnet.graph import Value
 _MAX_LIST = 1 << 20
 
 
-def require(holds: object, problem: str) -> None:
-    if not holds:
-        raise ModelError(problem)
-
-
 def read_ints(b: Builder, value: Value) -> Ints:
     if value.dtype.kind not in "iu" or value.size != max(value.shape, default=1) or value.size > _MAX_LIST:
         raise ModelError(f"{value.name!r} must be a list of whole numbers, but is {value}")

@@ -10,10 +10,9 @@ import numpy as np
 
 from dualnet.builder import normalize_axis
 from dualnet.constant import Constant
-from dualnet.errors import ModelError
+from dualnet.errors import ModelError, require
 from dualnet.expr import F32, I64
 from dualnet.frontends.onnx.bodies import Body, Call
-from dualnet.frontends.onnx.ops.common import require
 from dualnet.frontends.onnx.registry import Ints, op
 from dualnet.program import Control, Port
 from dualnet.tracing import fetch

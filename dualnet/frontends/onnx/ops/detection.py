@@ -10,9 +10,10 @@ import numpy as np
 
 from dualnet.activations import clamp, round_away
 from dualnet.builder import Builder
+from dualnet.errors import require
 from dualnet.expr import F32, I32, I64, Term, call, where
 from dualnet.frontends.lowerings import checked_offsets, iota
-from dualnet.frontends.onnx.ops.common import require, require_rank
+from dualnet.frontends.onnx.ops.common import require_rank
 from dualnet.frontends.onnx.registry import Ints, op
 from dualnet.graph import Value
 from dualnet.ops.regions import PoolBins

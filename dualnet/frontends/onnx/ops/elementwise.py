@@ -10,8 +10,9 @@ import numpy as np
 
 from dualnet import activations
 from dualnet.builder import Builder
+from dualnet.errors import require
 from dualnet.expr import F64, Term, call, compute_dtype, where
-from dualnet.frontends.onnx.ops.common import keeping_shape, require, scalar
+from dualnet.frontends.onnx.ops.common import keeping_shape, scalar
 from dualnet.frontends.onnx.registry import MICROSOFT, op
 from dualnet.graph import Value
 from dualnet.ops.bitcast import BitCast

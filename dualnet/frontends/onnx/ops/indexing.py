@@ -8,10 +8,11 @@ from typing import Literal
 import numpy as np
 
 from dualnet.builder import Builder, normalize_axis
+from dualnet.errors import require
 from dualnet.expr import I64, call, where
 from dualnet.frontends import lowerings
 from dualnet.frontends.lowerings import checked_offsets, iota
-from dualnet.frontends.onnx.ops.common import along, move_axis, read_number, require, require_rank
+from dualnet.frontends.onnx.ops.common import along, move_axis, read_number, require_rank
 from dualnet.frontends.onnx.registry import op
 from dualnet.graph import Value
 from dualnet.ops.scatter import Scatter

@@ -7,8 +7,9 @@ import re
 from collections import Counter
 
 from dualnet.builder import Builder
+from dualnet.errors import require
 from dualnet.expr import F64
-from dualnet.frontends.onnx.ops.common import keeping_shape, move_axis, require, require_rank
+from dualnet.frontends.onnx.ops.common import keeping_shape, move_axis, require_rank
 from dualnet.frontends.onnx.registry import MICROSOFT, op
 from dualnet.graph import Value
 from dualnet.ops.determinant import Determinant

@@ -11,13 +11,15 @@ import numpy as np
 
 from dualnet.activations import clamp
 from dualnet.builder import Builder, normalize_axis
+from dualnet.errors import require
 from dualnet.expr import F32, I32, Term, call, compute_dtype
 from dualnet.frontends.lowerings import iota
 from dualnet.frontends.onnx.datatypes import NARROW, native
-from dualnet.frontends.onnx.ops.common import along, keeping_shape, require, scalar
+from dualnet.frontends.onnx.ops.common import along, keeping_shape, scalar
 from dualnet.frontends.onnx.ops.windows import conv
 from dualnet.frontends.onnx.registry import op
 from dualnet.graph import Value
+from dualnet.integers import ceil_div
 
 _SHRINK = 2.0**-8
 """Scales 8-bit operands without rounding, so that their sums of products stay within float16's range."""
@@ -32,7 +34,7 @@ def spread(b: Builder, parameter: Value, x: Value, axis: int, block_size: int = 
     if not block_size:
         return along(b, parameter, x, axis)
     axis = normalize_axis(axis, x.rank)
-    blocks = (*x.shape[:axis], -(-x.shape[axis] // block_size), *x.shape[axis + 1 :])
+    blocks = (*x.shape[:axis], ceil_div(x.shape[axis], block_size), *x.shape[axis + 1 :])
     require(parameter.shape == blocks, f"{parameter} does not hold one value for each block of {block_size} in {x}")
     return b.gather(parameter, b.map("div", iota(b, x.shape[axis]), block_size), axis)
 
@@ -102,9 +104,7 @@ def dynamic_quantize(b: Builder, x: Value) -> tuple[Value, Value, Value]:
 
 
 def _per_row(b: Builder, parameter: Value) -> Value:
-    return (
-        scalar(b, parameter) if parameter.size == 1 else b.unsqueeze(parameter, 1) if parameter.rank == 1 else parameter
-    )
+    return b.unsqueeze(parameter, 1) if parameter.rank == 1 and parameter.size != 1 else per_column(b, parameter)
 
 
 def per_column(b: Builder, parameter: Value) -> Value:

@@ -14,10 +14,10 @@ import numpy as np
 
 from dualnet import activations as functions
 from dualnet.builder import Builder
-from dualnet.errors import InputError
+from dualnet.errors import InputError, require
 from dualnet.expr import Term, call
 from dualnet.frontends.onnx.bodies import Call
-from dualnet.frontends.onnx.ops.common import move_axis, require, require_rank
+from dualnet.frontends.onnx.ops.common import move_axis, require_rank
 from dualnet.frontends.onnx.ops.indexing import checked_lengths
 from dualnet.frontends.onnx.registry import Floats, op
 from dualnet.graph import Value
@@ -138,9 +138,8 @@ class _Pass:
 
         entry, way_out, forget, new = _split(b, gates, 4)
         cell = b.map(remember, peeping(entry, 0, cell), peeping(forget, 2, cell), new, cell)
-        return b.map(
-            lambda o, c: self.activate(0, o) * self.activate(2, c, False), peeping(way_out, 1, cell), cell
-        ), cell
+        way_out = peeping(way_out, 1, cell)
+        return b.map(lambda o, c: self.activate(0, o) * self.activate(2, c, False), way_out, cell), cell
 
 
 def _split(b: Builder, x: Value, count: int) -> list[Value]:

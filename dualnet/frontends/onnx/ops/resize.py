@@ -10,8 +10,9 @@ from typing import Any, Literal
 import numpy as np
 
 from dualnet.builder import Builder
+from dualnet.errors import require
 from dualnet.expr import F32, F64, I32, call
-from dualnet.frontends.onnx.ops.common import along, distinct_axes, read_ints, require
+from dualnet.frontends.onnx.ops.common import along, distinct_axes, read_ints
 from dualnet.frontends.onnx.registry import Floats, Ints, op
 from dualnet.graph import Value
 from dualnet.ops.pooling import Resample
@@ -66,9 +67,8 @@ class _Axis:
 
 def cubic_weight(distance: Any, a: float) -> tuple[Any, Any]:
     """Keys's kernel at a distance of up to 1, and from 1 to 2. It suits arrays and terms alike."""
-    return (distance * (a + 2) - (a + 3)) * distance * distance + 1, (
-        ((distance - 5) * distance + 8) * distance - 4
-    ) * a
+    near = (distance * (a + 2) - (a + 3)) * distance * distance + 1
+    return near, (((distance - 5) * distance + 8) * distance - 4) * a
 
 
 @dataclass(frozen=True)

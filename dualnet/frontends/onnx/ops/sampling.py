@@ -12,9 +12,10 @@ import numpy as np
 
 from dualnet.activations import clamp
 from dualnet.builder import Builder
+from dualnet.errors import require
 from dualnet.expr import I64, Term, call, compute_dtype, where
 from dualnet.frontends.lowerings import iota
-from dualnet.frontends.onnx.ops.common import move_axis, require, require_rank
+from dualnet.frontends.onnx.ops.common import move_axis, require_rank
 from dualnet.frontends.onnx.ops.resize import cubic_weight
 from dualnet.frontends.onnx.ops.windows import kernel_size, make_window, window_cells, with_bias
 from dualnet.frontends.onnx.registry import Ints, op

@@ -10,20 +10,13 @@ import numpy as np
 
 from dualnet.builder import Builder, normalize_axis
 from dualnet.constant import Constant
-from dualnet.errors import ModelError
+from dualnet.errors import ModelError, require
 from dualnet.expr import F32, F64, I64, where
 from dualnet.frontends.lowerings import iota, pad_from_image
-from dualnet.frontends.onnx.ops.common import (
-    distinct_axes,
-    read_ints,
-    read_number,
-    read_optional,
-    require,
-    require_rank,
-    scalar,
-)
+from dualnet.frontends.onnx.ops.common import distinct_axes, read_ints, read_number, read_optional, require_rank, scalar
 from dualnet.frontends.onnx.registry import Ints, op
 from dualnet.graph import Value
+from dualnet.integers import ceil_div
 from dualnet.ops.elementwise import broadcast_shapes
 
 
@@ -147,7 +140,7 @@ def split(
     if num_outputs is not None:
         require(num_outputs == outputs and not parts, f"num_outputs must be {outputs}, and come without sizes")
         length = x.shape[normalize_axis(axis, x.rank)]
-        most = -(-length // outputs)
+        most = ceil_div(length, outputs)
         parts = tuple(max(0, min(most, length - index * most)) for index in range(outputs))
     return split_by_attribute(b, x, axis=axis, split=parts, outputs=outputs)
 

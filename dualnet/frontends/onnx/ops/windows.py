@@ -9,11 +9,13 @@ from typing import Literal
 import numpy as np
 
 from dualnet.builder import Builder
+from dualnet.errors import require
 from dualnet.expr import I64, call
 from dualnet.frontends.lowerings import iota, scatter_nd
-from dualnet.frontends.onnx.ops.common import along, read_ints, require, require_rank
+from dualnet.frontends.onnx.ops.common import along, read_ints, require_rank
 from dualnet.frontends.onnx.registry import Ints, op
 from dualnet.graph import Shape, Value
+from dualnet.integers import ceil_div
 from dualnet.ops.convolution import Conv, ConvTranspose
 from dualnet.ops.pooling import Pool
 from dualnet.ops.reduction import ArgReduce
@@ -31,7 +33,7 @@ def make_window(shape: Shape, size: Ints, strides: Ints, dilations: Ints, pads: 
     if auto_pad in ("", "NOTSET"):
         return window
     axes = zip(shape[2:], window.stride, window.span, strict=True)
-    totals = [0 if auto_pad == "VALID" else (-(-n // step) - 1) * step + span - n for n, step, span in axes]
+    totals = [0 if auto_pad == "VALID" else (ceil_div(n, step) - 1) * step + span - n for n, step, span in axes]
     padded = _share_padding(window, totals, auto_pad)
     require(padded == window or not any(pads), f"its pads {list(pads)} contradict auto_pad={auto_pad}")
     return padded
@@ -118,7 +120,7 @@ def _pool(mode: str, x: Value, window: Window, ceil_mode: bool) -> Pool:
         x.shape[2:], window.span, window.stride, window.before, window.after, strict=True
     ):
         room = n + before + after - span
-        count = (-(-room // step) if ceil_mode else room // step) + 1
+        count = (ceil_div(room, step) if ceil_mode else room // step) + 1
         size.append(count - (ceil_mode and (count - 1) * step >= n + before))  # no window starts beyond the image
     require(min(size) >= 0 or not x.size, f"the window {list(window.span)} is larger than the padded input {x}")
     return Pool(mode, window, tuple(max(count, 0) for count in size))

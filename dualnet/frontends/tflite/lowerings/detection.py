@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import numpy as np
 
-from dualnet.errors import InputError
+from dualnet.errors import InputError, require
 from dualnet.expr import F32, I32
 from dualnet.frontends.tflite.attributes import BOOL, NEEDED_FLOAT, NEEDED_INT, Field, flexible
-from dualnet.frontends.tflite.registry import Node, lowers, require
+from dualnet.frontends.tflite.registry import Node, lowers
 
 
 def _overlaps(box: np.ndarray, boxes: np.ndarray) -> np.ndarray:

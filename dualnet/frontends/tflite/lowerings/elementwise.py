@@ -10,9 +10,10 @@ import numpy as np
 
 from dualnet import activations
 from dualnet.builder import Builder
+from dualnet.errors import require
 from dualnet.expr import F32, F64, I32, Term, call
 from dualnet.frontends.tflite.attributes import ACTIVATION, BOOL, FLOAT, FLOATS, INT, UNREAD, builtin
-from dualnet.frontends.tflite.registry import Node, lowers, require
+from dualnet.frontends.tflite.registry import Node, lowers
 from dualnet.graph import Value
 
 Function = str | Callable[..., Term]

@@ -7,11 +7,12 @@ import math
 import numpy as np
 
 from dualnet.builder import Builder
+from dualnet.errors import require
 from dualnet.expr import F32, I32, call
 from dualnet.frontends.tflite.attributes import ACTIVATION, BOOL, INT, PADDING, UNREAD, builtin
 from dualnet.frontends.tflite.lowerings.elementwise import activate
 from dualnet.frontends.tflite.lowerings.windows import channels_first, channels_last, pooling_window
-from dualnet.frontends.tflite.registry import Node, counting, lowers, require, require_rank, sizes
+from dualnet.frontends.tflite.registry import Node, counting, lowers, require_rank, sizes
 from dualnet.graph import Value
 from dualnet.ops.pooling import Pool, Resample
 

@@ -8,12 +8,12 @@ import numpy as np
 
 from dualnet.activations import clamp
 from dualnet.builder import Builder, normalize_axis
-from dualnet.errors import InputError
+from dualnet.errors import InputError, require
 from dualnet.expr import I64, where
 from dualnet.frontends import lowerings as shared
 from dualnet.frontends.tflite.attributes import BOOL, INT, UNREAD, Field, builtin
 from dualnet.frontends.tflite.lowerings.shapes import margins
-from dualnet.frontends.tflite.registry import Node, counting, integers, lowers, require, sizes
+from dualnet.frontends.tflite.registry import Node, counting, integers, lowers, sizes
 from dualnet.graph import Value
 from dualnet.ops.ordering import TopK
 
@@ -101,9 +101,8 @@ def unsorted_segments(b: Builder, node: Node, x: Value, segments: Value, count: 
     bounds = np.finfo(x.dtype) if x.dtype.kind == "f" else np.iinfo(x.dtype)
     modes = {"SUM": ("add", 0), "PROD": ("mul", 1), "MAX": ("max", bounds.min), "MIN": ("min", bounds.max)}
     (mode, start), (rows,) = modes[node.kind.rpartition("_")[2]], sizes(b, count, "the number of segments", 1)
-    places = b.map(
-        lambda i: where(i < 0, -1, i) + 1, b.cast(_positions(b, segments), I64)
-    )  # row 0 takes what is dropped
+    segments = b.cast(_positions(b, segments), I64)
+    places = b.map(lambda i: where(i < 0, -1, i) + 1, segments)  # row 0 takes what is dropped
     table = b.broadcast(b.constant(start, x.dtype), (rows + 1, *x.shape[segments.rank :]))
     return b.narrow(shared.scatter_nd(b, table, b.unsqueeze(places, -1), x, mode), 0, 1, rows)
 

@@ -12,6 +12,7 @@ import numpy as np
 
 from dualnet import bits
 from dualnet.builder import Builder
+from dualnet.errors import require
 from dualnet.expr import BOOL, F32, I32, I64, trace
 from dualnet.frontends.tflite.attributes import ACTIVATION, NEEDED_INT, ONE, PADDING, Field, flexible
 from dualnet.frontends.tflite.lowerings.elementwise import activate
@@ -22,7 +23,7 @@ from dualnet.frontends.tflite.lowerings.windows import (
     pooling_window,
     sliding,
 )
-from dualnet.frontends.tflite.registry import Node, lowers, require, require_rank
+from dualnet.frontends.tflite.registry import Node, lowers, require_rank
 from dualnet.graph import Value
 from dualnet.layout import WORD_BITS
 from dualnet.ops.binary import U32, word_count

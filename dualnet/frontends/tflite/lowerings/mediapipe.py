@@ -9,6 +9,7 @@ import numpy as np
 
 from dualnet.activations import clamp
 from dualnet.builder import Builder
+from dualnet.errors import require
 from dualnet.expr import F32, I32, Term, call, where
 from dualnet.frontends.tflite.attributes import (
     ACTIVATION,
@@ -24,7 +25,7 @@ from dualnet.frontends.tflite.attributes import (
 from dualnet.frontends.tflite.lowerings.elementwise import activate
 from dualnet.frontends.tflite.lowerings.layers import convolve_transposed, weighted
 from dualnet.frontends.tflite.lowerings.windows import per_axis, sliding
-from dualnet.frontends.tflite.registry import Node, counting, lowers, require, require_rank
+from dualnet.frontends.tflite.registry import Node, counting, lowers, require_rank
 from dualnet.graph import Value
 
 _STRIDES = {"padding": STRUCT_PADDING, "stride_w": INT, "stride_h": INT}

@@ -7,9 +7,10 @@ from typing import Any
 
 from dualnet.activations import clamp
 from dualnet.builder import Builder
+from dualnet.errors import require
 from dualnet.frontends.tflite.attributes import ACTIVATION, BOOL, FLOAT, UNREAD, Field, builtin
 from dualnet.frontends.tflite.lowerings.elementwise import activate
-from dualnet.frontends.tflite.registry import Node, lowers, require, require_rank
+from dualnet.frontends.tflite.registry import Node, lowers, require_rank
 from dualnet.graph import Value
 from dualnet.ops.reduction import Normalize
 

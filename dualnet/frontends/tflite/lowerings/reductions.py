@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from dualnet.builder import Builder, normalize_axis
+from dualnet.errors import require
 from dualnet.expr import call
 from dualnet.frontends.tflite.attributes import ACTIVATION, BOOL, FLOAT, INT, UNREAD, builtin
 from dualnet.frontends.tflite.lowerings.elementwise import activate
-from dualnet.frontends.tflite.registry import Node, integers, lowers, require
+from dualnet.frontends.tflite.registry import Node, integers, lowers
 from dualnet.graph import Value
 from dualnet.ops.lrn import lrn
 from dualnet.ops.reduction import ArgReduce, Softmax

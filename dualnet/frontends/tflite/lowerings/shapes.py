@@ -9,11 +9,13 @@ from typing import Any
 import numpy as np
 
 from dualnet.builder import Builder, normalize_axis
+from dualnet.errors import require
 from dualnet.expr import I32
 from dualnet.frontends.tflite.attributes import ACTIVATION, BOOL, INT, INTS, UNREAD, builtin
 from dualnet.frontends.tflite.lowerings.elementwise import activate
-from dualnet.frontends.tflite.registry import Node, counting, integers, lowers, require, sizes
+from dualnet.frontends.tflite.registry import Node, counting, integers, lowers, sizes
 from dualnet.graph import Value
+from dualnet.integers import ceil_div
 from dualnet.ops.elementwise import broadcast_shapes
 
 
@@ -192,7 +194,7 @@ def strided_slice(b: Builder, node: Node, x: Value, begin: Value, end: Value, st
             last = None if marked("open_end", index) or node["end_is_length"] else stop
             cut = range(x.shape[len(picks)])[first:last:step]
             if node["end_is_length"] and not marked("open_end", index):
-                cut = cut[: max(-(-stop // step), 0)]
+                cut = cut[: max(ceil_div(stop, step), 0)]
             picks.append(cut)
             shape.append(len(cut))
     shape += x.shape[len(picks) :]

@@ -8,8 +8,9 @@ import numpy as np
 
 from dualnet.builder import Builder
 from dualnet.constant import Constant
+from dualnet.errors import require
 from dualnet.expr import F32, F64, call
-from dualnet.frontends.tflite.registry import Node, lowers, require, sizes
+from dualnet.frontends.tflite.registry import Node, lowers, sizes
 from dualnet.graph import Value
 
 

@@ -5,8 +5,10 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from dualnet.builder import Builder
-from dualnet.frontends.tflite.registry import Node, require, require_rank
+from dualnet.errors import require
+from dualnet.frontends.tflite.registry import Node, require_rank
 from dualnet.graph import Shape, Value
+from dualnet.integers import ceil_div
 from dualnet.ops.window import Window
 
 
@@ -31,7 +33,7 @@ def sliding(node: Node, image: Shape, size: Sequence[int]) -> Window:
     """With "same" padding there are `ceil(image / stride)` positions, and an odd margin is larger at the end."""
     stride, dilation = per_axis(node, "stride", len(size)), per_axis(node, "dilation", len(size))
     margins = [
-        max((-(-length // step) - 1) * step + (count - 1) * gap + 1 - length, 0) if node["padding"] == "same" else 0
+        max((ceil_div(length, step) - 1) * step + (count - 1) * gap + 1 - length, 0) if node["padding"] == "same" else 0
         for length, count, step, gap in zip(image, size, stride, dilation, strict=True)
     ]
     return Window(tuple(size), stride, dilation, tuple(m // 2 for m in margins), tuple(m - m // 2 for m in margins))
