@@ -13,6 +13,7 @@ from dualnet.graph import Graph, Node, Op
 from dualnet.options import Options
 from dualnet.tensor import Memory, on_host
 from dualnet_opencl import devices, registry
+from dualnet_opencl.foresight import Foresight
 from dualnet_opencl.kernels import staging
 
 
@@ -39,8 +40,8 @@ class OpenCL(Backend):
         from dualnet_opencl.workspace import WorkspacePool
 
         self.runtime = open_runtime(found)
-        pool = WorkspacePool(self.runtime)
-        self._resources = Resources(self.runtime, self.target, options.limits, options.optimize, WeightStore(), pool)
+        shared = WeightStore(), WorkspacePool(self.runtime), Foresight(self.target)
+        self._resources = Resources(self.runtime, self.target, options.limits, options.optimize, *shared)
 
     @classmethod
     def devices(cls) -> list[Device]:

@@ -18,6 +18,7 @@ from dualnet.memory import assign_offsets
 from dualnet.schedule import Task, schedule
 from dualnet.strides import Buffer, View, dense_strides
 from dualnet.tensor import Memory
+from dualnet_opencl.foresight import Foresight
 from dualnet_opencl.images import geometry
 from dualnet_opencl.kernels.elementwise import copier, copy_launch
 from dualnet_opencl.launch import Launch
@@ -46,6 +47,7 @@ class Resources:
     share_buffers: bool
     weights: WeightStore
     workspaces: WorkspacePool
+    foresight: Foresight
 
 
 @dataclass(frozen=True)
@@ -73,7 +75,8 @@ class ClExecutable(Executable):
         self._may_fail = any(launch.error for launch in self._launches)
         self._plan_memory([(self._step_of[i], view) for i, _, view in arguments])
         with driver_call("preparing a plan"):
-            self._programs = self._runtime.programs.get(self._launches)
+            programs = self._runtime.programs.get([*self._launches, *resources.foresight.launches(self._tasks)])
+            self._programs = programs[: len(self._launches)]
             self._weights = {view.buffer: self._upload(view) for _, _, view in arguments if view.buffer.constant}
         self._is_brief = False
 

@@ -39,8 +39,8 @@ class Launch:
     def __init__(self, name: str, target: Target, body: str = "", stable_alignment: bool = True) -> None:
         """`body` goes between our declarations and the file.
 
-        Unless `stable_alignment`, whether tensors can move as vectors changes with the input's shape, so the kernel
-        decides that as it runs.
+        Unless `stable_alignment`, the input's shape decides whether tensors can move as vectors, and which groups of
+        axes are empty, so the kernel learns that as it runs.
         """
         self.name, self.target = name, target
         self.views: list[View] = []
@@ -189,8 +189,8 @@ class Launch:
         """Add the fields that turn a coordinate into an offset, and return how many loops it walks."""
         loops = _loops(view, axes)
         # Telling the compiler that a bias ignores the row lets it load the bias once.
-        repeated = self._stable_alignment and view.buffer.role == "constant" and loops == [(loops[0][0], 0)]
-        if not axes or repeated:
+        repeated = view.buffer.role == "constant" and loops == [(loops[0][0], 0)]
+        if self._stable_alignment and (not axes or repeated):
             return 0
         self._field("int", f"{name}_stride{index}", loops[0][1])
         inside = 1

@@ -43,14 +43,35 @@ def any_shape(function, shape, **options):
 
 def test_new_shapes_need_no_program_and_no_memory(device):
     net, reference = (any_shape(encoder, (None, None, 32), backend=side) for side in ("opencl", "reference"))
-    for shape in [(4, 60), (1, 40), (1, 1), (2, 9), (1, 9), (2, 1)]:  # a GPU has tiles for each class of sizes
+    for shape in [(4, 60), (4, 59), (4, 58)]:
         net.run({"x0": random((*shape, 32))})
     compiled, allocated = device.programs.compiled, device.allocated - device.spare_bytes
-    for length in range(2, 60, 3):
+    for length in range(1, 60, 3):
         feeds = {"x0": random((length % 4 + 1, length, 32))}
         assert_close(net.run(feeds)["y0"], reference.run(feeds)["y0"])
     assert device.programs.compiled == compiled
     assert device.allocated - device.spare_bytes <= allocated
+
+
+@pytest.mark.parametrize("precision", ["f32", "f16"])
+def test_a_gpu_has_the_programs_for_every_length_after_three(monkeypatch, precision):
+    as_a_gpu(monkeypatch, ptx=90, warpgroups=True)
+    asked = set()
+
+    def note(self, launches):
+        asked.update(launch.source() for launch in launches)
+        return launches
+
+    def layer(b, x):
+        positions = b.narrow(b.constant(random((1, 512, 384))), 1, 0, x.shape[1])
+        return b.add(MatMul(), b.map("add", x, positions), b.constant(random((384, 1536))))
+
+    monkeypatch.setattr(programs.Programs, "get", note)
+    net, counts = any_shape(layer, (None, None, 384), precision=precision), []
+    for shape in [(2, 50), (2, 51), (2, 52), (1, 1), (3, 1), (1, 9), (1, 200), (4, 500), (32, 512)]:
+        net.explain({"x0": np.zeros((*shape, 384), np.float32)})
+        counts.append(len(asked))
+    assert counts[0] == counts[1] < counts[2] == counts[-1]
 
 
 def test_closing_frees_the_device_memory(device):

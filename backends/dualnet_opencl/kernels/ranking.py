@@ -11,6 +11,8 @@ from typing import TypeVar
 from dualnet.integers import ceil_div, round_up
 from dualnet_opencl.kernels.products import Extent
 
+ROW_CLASSES = (32, 256, 2048, 16384)
+"""All row counts up to each of these rank alike, and so on by eights, so that changing shapes need few programs."""
 _PARTS = (1, 2, 3, 4, 6, 8, 12, 16)
 _MAX_SPLIT_RESULTS = 1 << 23
 _LAUNCH_NS = 6000
@@ -37,11 +39,11 @@ T = TypeVar("T", bound=Tile)
 
 
 def ranked(tiles: Sequence[T], extent: Extent, units: int) -> list[tuple[T, int]]:
-    """Each tile with each sensible number of parts along k, fastest first.
-
-    All sizes up to 32, 256, 2048 and so on rank alike, so that changing shapes soon stop needing new programs.
-    """
-    size_class = extent._replace(rows=32 << 3 * ceil_div(((extent.rows - 1) >> 5).bit_length(), 3))
+    """Each tile with each sensible number of parts along k, fastest first."""
+    rows = ROW_CLASSES[0]
+    while rows < extent.rows:
+        rows *= 8
+    size_class = extent._replace(rows=rows)
     return [(tiles[index], parts) for index, parts in _ranking(tuple(tiles), size_class, units)]
 
 
