@@ -8,7 +8,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -176,7 +176,14 @@ class Tape:
                 live.update(self._instructions[position].args)
         moved = {old: new for new, old in enumerate(sorted(live))}
         kept = (self._instructions[old] for old in moved)
-        return Expr(tuple(Instruction(op, dtype, tuple(moved[i] for i in args), v) for op, dtype, args, v in kept))
+        steps = tuple([(op, dtype, tuple([moved[i] for i in args]), value) for op, dtype, args, value in kept])
+        return _shared(steps, repr([value for op, _, _, value in steps if op == "literal"]))
+
+
+@lru_cache(maxsize=4096)
+def _shared(steps: tuple[tuple[Any, ...], ...], literals: str) -> Expr:
+    """Layers and plans repeat a few expressions. `literals` tells -0.0 from 0.0, which compare equal."""
+    return Expr(tuple(Instruction(*step) for step in steps))
 
 
 def _operator(op: str, swapped: bool = False) -> Callable[[Term, Term | float], Term]:

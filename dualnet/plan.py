@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 from dualnet.backend import Backend, Executable, Kernel
 from dualnet.dump import dump
@@ -12,6 +13,7 @@ from dualnet.graph import Graph, Node, Value
 from dualnet.ops.movement import ViewOp
 from dualnet.passes import pipeline
 from dualnet.selection import Choice, Selector
+from dualnet.snapshot import Snapshot
 from dualnet.tensor import Memory
 
 _dump_numbers = itertools.count()
@@ -30,13 +32,12 @@ StageRunner = Callable[[Stage, list[Memory]], Sequence[Memory]]
 class CompiledPlan:
     """One graph of concrete shapes, ready to run."""
 
-    def __init__(self, traced: Graph, selector: Selector, rewritten: bool = True) -> None:
+    def __init__(self, graph: Graph, selector: Selector, rewritten: bool = True) -> None:
+        """The plan takes the graph over, and changes it."""
         options = selector.options
         self.rewritten = rewritten
         """False for a graph that has been through the passes already, such as a reproducer's."""
-        self.traced = traced
-        """The graph before any pass, from which a cross-check builds the other side."""
-        self.graph = graph = traced.copy()
+        self.graph, self._traced = graph, Snapshot(graph)
         number = next(_dump_numbers)
         passes = pipeline(selector.backend, options) if rewritten else []
         for index, (name, apply) in enumerate([("traced", Graph.trim), *passes]):
@@ -49,6 +50,11 @@ class CompiledPlan:
         for backend, part in _partition(graph, self.choices, selector.backend):
             kernels = {node: self.choices[node].kernel for node in part.nodes if node in self.choices}
             self.stages.append(Stage(backend, part, backend.compile(part, kernels)))
+
+    @cached_property
+    def traced(self) -> Graph:
+        """The graph before any pass, from which a cross-check builds the other side."""
+        return self._traced.restore()
 
     def run(self, inputs: Sequence[Memory], run_stage: StageRunner | None = None) -> list[Memory]:
         """Inputs may be anywhere. Outputs are on the device of the stage that made them."""

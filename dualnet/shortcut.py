@@ -62,13 +62,13 @@ class Shortcuts(dict[Hashable, Shortcut]):
     def add(self, feeds: dict[str, Any], plan: CompiledPlan) -> None:
         as_arrays: list[tuple[str, Callable[[Memory], np.ndarray]]] = []
         as_tensors: list[tuple[str, Callable[[Memory], Tensor]]] = []
-        for (name, port), value in zip(self._program.outputs.items(), plan.traced.outputs, strict=True):
+        for (name, port), value in zip(self._program.outputs.items(), plan.graph.outputs, strict=True):
             layout = port.layout or Layout(value.shape, value.dtype)
             as_arrays.append((name, on_host if _is_plain(layout) else partial(_logical, layout)))
             as_tensors.append((name, partial(wrap, layout)))
         if len(self) >= _MOST_SHORTCUTS:
             self.clear()
-        self[signature(feeds)] = Shortcut(plan, [value.name for value in plan.traced.inputs], as_arrays, as_tensors)
+        self[signature(feeds)] = Shortcut(plan, [value.name for value in plan.graph.inputs], as_arrays, as_tensors)
 
 
 def _is_plain(layout: Layout | None) -> bool:

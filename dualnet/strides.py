@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+from functools import cache
 from typing import Literal
 
 import numpy as np
@@ -65,7 +66,7 @@ class View:
         return View(self.buffer, self.dtype, shape, strides, offset)
 
     def broadcast(self, shape: Shape) -> View:
-        return replace(self, shape=shape, strides=(0,) * (len(shape) - len(self.shape)) + self.strides)
+        return View(self.buffer, self.dtype, shape, (0,) * (len(shape) - len(self.shape)) + self.strides, self.offset)
 
     def stride_of(self, axes: Iterable[int]) -> int | None:
         """The stride of these axes taken as one, or None if they do not nest evenly. It is 0 if all have size 1."""
@@ -131,6 +132,7 @@ class Arrangement:
     storage: str = "buffer"
 
     @classmethod
+    @cache
     def dense(cls, rank: int, storage: str = "buffer") -> Arrangement:
         return cls((tuple(range(rank)),), storage)
 

@@ -54,25 +54,26 @@ def _each(function: Callable[[Any], Any], data: Any) -> Any:
 class Probe:
     """A few small nodes that compute, from fed values, something that tracing read."""
 
-    slots: Mapping[Value, Slot]
-    nodes: Sequence[Node]
-    result: Value
+    graph: Graph
+    slots: Sequence[Slot]
+    """Where each of the graph's inputs is found."""
 
     def read(self, live: Live) -> np.ndarray:
-        data = {value: pick(live, slot) for value, slot in self.slots.items()}
+        data = {value: pick(live, slot) for value, slot in zip(self.graph.inputs, self.slots, strict=True)}
         if any(isinstance(item, Type) for item in data.values()):
             raise NotFed
         arrays = {value: on_host(item) for value, item in data.items()}
-        for node in self.nodes:
+        for node in self.graph.nodes:
             inputs = [value.constant.array() if value.constant else arrays[value] for value in node.inputs]
             with node.blamed():
                 arrays.update(zip(node.outputs, evaluate(node.op, inputs, node.outputs), strict=True))
-        return arrays[self.result]
+        return arrays[self.graph.outputs[0]]
 
 
 @dataclass(frozen=True)
 class Trace:
     graph: Graph
+    """For the plan to take over."""
     inputs: list[Slot]
     guards: list[tuple[Probe, bytes]]
     """The trace holds for feeds of the same types, if each probe reads the same bytes."""
@@ -119,8 +120,9 @@ class _Tracer(Builder):
             return value.constant.array()
         if value not in self.guards:
             nodes: dict[Node, None] = {}
-            slots = {leaf: self.slots[leaf] for leaf in self._fed_leaves(value, nodes, 0)}
-            probe = Probe(slots, list(nodes), value)
+            leaves = list(dict.fromkeys(self._fed_leaves(value, nodes, 0)))
+            own = Graph(leaves, list(nodes), [value]).copy()  # passes will change the traced nodes
+            probe = Probe(own, [self.slots[leaf] for leaf in leaves])
             self.guards[value] = probe, np.array(probe.read(self._live))
         return self.guards[value][1]
 

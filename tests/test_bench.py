@@ -44,6 +44,16 @@ def test_noise_raises_suspects_but_blames_nobody():
     assert all(bench.restarts for bench in machines)
 
 
+def test_trials_that_disagree_blame_nobody_and_are_listed():
+    ratios = iter([1.45, 1.01, 1.29, 0.65, 1.21, 1.25, 1.46, 1.06, 1.32, 0.86, 1.3, 0.9, 1.2])
+    bench = SimpleNamespace(
+        prepare=NoisyMachine(0).prepare, sample=lambda side: Sample(next(ratios) if side == HEAD else 1, 10)
+    )
+    status, summary = judge(bench, ["a"])
+    assert status == 0
+    assert summary.startswith("Too noisy to judge a: ratios of 1.01, 1.29,")
+
+
 def test_a_third_more_time_is_found_and_named_with_its_kernel():
     slowdowns, found = {"case7": 1.3, "case52": 1.3, "case60": 0.5}, 0
     for seed in range(20):

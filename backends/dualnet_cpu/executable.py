@@ -87,8 +87,8 @@ class CpuExecutable(Executable):
                 for view in self._tasks[owner].inputs:
                     linker.resolve(view)  # keeps its constants
         self._table = linker.add(table)
-        self._template, self._slots = np.array(linker.words, np.int64), np.array(linker.slots, np.int64)
-        linker.words, linker.slots = [], []
+        self._template, self._slots = linker.finish()
+        self._launches = [x._replace(arguments=()) if isinstance(x, Launch) else x for x in self._launches]
 
     def _cut(self, numbers: Sequence[int]) -> list[_Part]:
         parts = []

@@ -20,8 +20,8 @@ _COPY_BELOW = 1 << 20  # small constants are read in inner loops, so they get al
 class Linker:
     def __init__(self, weights: WeightStore, inputs: int) -> None:
         self._weights, self._inputs = weights, inputs
-        self.words: list[int] = []
-        self.slots: list[int] = []
+        self._words: list[int] = []
+        self._slots: list[int] = []
         self._records: dict[int, tuple[int, Sequence[Any]]] = {}
         self._held: dict[int, np.ndarray] = {}
         """The arrays that the words point to."""
@@ -29,10 +29,16 @@ class Linker:
     def add(self, record: Sequence[Any]) -> int:
         """Append a record, and return its offset in bytes."""
         resolved = [(ABSOLUTE, field) if type(field) is int else self.resolve(field) for field in record]
-        offset = 8 * len(self.words)
-        self.slots += [slot for slot, _ in resolved]
-        self.words += [word for _, word in resolved]
+        offset = 8 * len(self._words)
+        self._slots += [slot for slot, _ in resolved]
+        self._words += [word for _, word in resolved]
         return offset
+
+    def finish(self) -> tuple[np.ndarray, np.ndarray]:
+        """The words and their slots. From here on the linker only holds arrays, and resolves tensors."""
+        linked = np.array(self._words, np.int64), np.array(self._slots, np.int64)
+        self._words, self._slots, self._records = [], [], {}
+        return linked
 
     def resolve(self, field: Any) -> tuple[int, int]:
         """A slot, and what to add to its base."""

@@ -46,10 +46,10 @@ def _as_it_failed(options: Options, facts: dict[str, str], graph: Graph) -> tupl
     try:
         side = Side(Selector(replace(options, storage=facts["storage"], kernels={facts["nodes"][0]: facts["kernel"]})))
         try:
-            return side, CompiledPlan(graph, side.selector, rewritten=False)
+            return side, CompiledPlan(graph.copy(), side.selector, rewritten=False)
         except BaseException:
             side.close()
             raise
     except (InputError, UnsupportedError):  # the report says so if another kernel serves
         side = Side(Selector(options))
-        return side, CompiledPlan(graph, side.selector, rewritten=False)
+        return side, CompiledPlan(graph.copy(), side.selector, rewritten=False)

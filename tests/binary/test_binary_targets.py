@@ -51,8 +51,18 @@ def test_the_look_up_loop_keeps_its_sums_in_registers(cpu, register):
     assert not any(line.endswith("(%rsp)") for line in loop.splitlines()), "a register is spilled"
 
 
-@pytest.mark.parametrize(("features", "size"), [(64, 3), (112, 1), (288, 1)])
-def test_weights_take_a_sixteenth_of_their_floats_at_most(features, size, monkeypatch):
+@pytest.mark.parametrize(
+    ("features", "image", "size"),
+    [
+        (64, (56, 56), 3),
+        (128, (28, 28), 3),
+        (256, (14, 14), 3),
+        (512, (7, 7), 3),
+        (112, (96, 168), 1),
+        (288, (24, 42), 1),
+    ],
+)
+def test_weights_take_a_sixteenth_of_their_floats_at_most(features, image, size, monkeypatch):
     held, get = {}, WeightStore.get
 
     def noting(*arguments):
@@ -60,9 +70,9 @@ def test_weights_take_a_sixteenth_of_their_floats_at_most(features, size, monkey
         return held.setdefault(id(array), array)
 
     monkeypatch.setattr(WeightStore, "get", noting)
-    m, x = Model((1, features, 20, 20)), "x"
+    m, x = Model((1, features, *image)), "x"
     for _ in range(8):
-        x = m.conv(m.step(x), features, features, size)
+        x = m.conv(m("Pad", m.step(x), np.array([0, 0, size // 2, size // 2] * 2), -1.0), features, features, size)
     dn.load(m.proto(x), backend="cpu").close()
     floats = 8 * np.zeros((features, features, size, size), np.float32).nbytes
     assert floats / 32 <= sum(array.nbytes for array in held.values()) <= floats / 16

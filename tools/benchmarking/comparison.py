@@ -15,8 +15,8 @@ FACTOR = 1.15
 REGRESSED, BENCHMARK_FAILED = 1, 3
 BASE, HEAD = 0, 1
 
-_LEAD, _MOST_TRIALS = 3, 9
-"""Trials go on until one verdict is so many ahead of the other."""
+_LEAD_TO_BLAME, _LEAD_TO_CLEAR, _MOST_TRIALS = 4, 3, 12
+"""Trials go on until one verdict is so many ahead of the other. A bare majority is what noise alone often gives."""
 _MOST_ROUNDS, _SCREENING_SECONDS, _TRIAL_SECONDS = 20, 1.0, 2.5
 
 
@@ -49,7 +49,7 @@ class Bench(Protocol):
 @dataclass
 class Verdict:
     case: str
-    outcome: Literal["same", "faster", "suspect", "slower", "skipped", "new", "broken"]
+    outcome: Literal["same", "faster", "suspect", "slower", "unsure", "skipped", "new", "broken"]
     ratios: list[float] = field(default_factory=list)
     detail: str = ""
 
@@ -86,8 +86,10 @@ def _retry(case: str, bench: Bench, factor: float) -> Verdict:
             return verdict
         ratios += verdict.ratios
         lead = sum(1 if ratio > factor else -1 for ratio in ratios)
-        if abs(lead) == _LEAD or len(ratios) == _MOST_TRIALS:
+        if lead in (_LEAD_TO_BLAME, -_LEAD_TO_CLEAR):
             return Verdict(case, "slower" if lead > 0 else "same", ratios, verdict.detail)
+        if len(ratios) == _MOST_TRIALS:
+            return Verdict(case, "unsure", ratios)
 
 
 def _trial(case: str, bench: Bench, fresh: bool) -> Verdict:
@@ -112,15 +114,17 @@ def _trial(case: str, bench: Bench, fresh: bool) -> Verdict:
 def summary(verdicts: Sequence[Verdict]) -> str:
     lines = []
     for verdict in verdicts:
+        trials = ", ".join(f"{ratio:.2f}" for ratio in verdict.ratios)
         if verdict.outcome == "slower":
-            trials = ", ".join(f"{ratio:.2f}" for ratio in verdict.ratios)
             kernels = f" Its kernels: {verdict.detail}." if verdict.detail else ""
             lines.append(f"REGRESSION in {verdict.case}: ratios of {trials} in new processes.{kernels}")
+        elif verdict.outcome == "unsure":
+            lines.append(f"Too noisy to judge {verdict.case}: ratios of {trials}.")
         elif verdict.outcome == "broken":
             lines.append(f"FAILURE of {verdict.case}:\n{verdict.detail}")
-    measured = sum(bool(verdict.ratios) for verdict in verdicts)
-    if not lines:
-        return f"No regression in {measured} benchmarks." if measured else "No benchmark ran on both sides."
+    if not any(verdict.outcome in ("slower", "broken") for verdict in verdicts):
+        judged = sum(bool(verdict.ratios) and verdict.outcome != "unsure" for verdict in verdicts)
+        lines.append(f"No regression in {judged} benchmarks." if judged or lines else "No benchmark ran on both sides.")
     return "\n".join(lines)
 
 

@@ -19,6 +19,8 @@ from benchmarking.trees import ROOT, BuildError, Tree
 _TIMEOUT_SECONDS = 600
 _SETTLE_SECONDS = 0.005
 """For the other side's threads to stop spinning."""
+_QUIET_BLAS = {"OPENBLAS_NUM_THREADS": "1"}
+"""The threads behind NumPy's products spin for far longer, right through the other side's sample."""
 
 
 class _Process:
@@ -28,7 +30,7 @@ class _Process:
             [sys.executable, Path(__file__).with_name("worker.py"), suite],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
-            env=os.environ | tree.variables,
+            env=os.environ | tree.variables | _QUIET_BLAS,
             text=True,
         )
 

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
-from functools import partial
+from functools import cache, partial
 
 import numpy as np
 
@@ -22,6 +23,7 @@ from dualnet_cpu.strips import Tile, ranked_tiles
 _TYPICAL_SIZE = 384  # stands in for the width of a live matrix, so that the tile does not change with it
 
 
+@cache
 def _rows_adjacent(rank: int, merge_batch: bool = False) -> Arrangement:
     batch = [tuple(range(rank - 2))] if merge_batch else [(axis,) for axis in range(rank - 2)]
     return Arrangement((*batch, (rank - 2,), (rank - 1,)))
@@ -60,7 +62,7 @@ def _launches(machine: Machine, tile: Tile, task: Task) -> list[Launch]:
     (height, depth), size, rank = a.shape[-2:], a.dtype.itemsize, len(output.shape)
     shared = len(b.shape) == 2
     batch = () if shared else output.shape[:-2]
-    matrices = int(np.prod(a.shape[:-2])) if shared else 1
+    matrices = math.prod(a.shape[:-2]) if shared else 1
     matrix_stride = (a.stride_of(range(rank - 2)) or 0) * size if shared else 0
     left = Left(a, Rows(1, 0, matrices, matrix_stride, height, a.strides[-2] * size), depth)
     right, b_offsets = _right(machine, tile, b, batch)

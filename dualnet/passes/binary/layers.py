@@ -67,8 +67,8 @@ def find_convolution(b: Rewriter, node: Node) -> Value | None:
 def find_product(b: Rewriter, node: Node) -> Value | None:
     if not isinstance(node.op, MatMul) or not _has_float_weights(node) or node.inputs[1].rank != 2:
         return None
-    x, weights = node.inputs[0], b.transpose(node.inputs[1], (1, 0))
-    if not (signs := _signs(x)) or not (filters := _filters(weights)):
+    x, columns = node.inputs
+    if not (signs := _signs(x)) or not (filters := _filters(weights := b.transpose(columns, (1, 0)))):
         return None
     image, weights = _unflatten(b, x, weights)
     conv = BinaryConv(Window(image.shape[2:], (1, 1), (1, 1), (0, 0), (0, 0)), image.shape[1], pad_value=-1)

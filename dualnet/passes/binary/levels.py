@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable
-from functools import cache
 
 import numpy as np
 
@@ -22,27 +21,31 @@ _MAX_DEPTH = 16
 
 def levels(value: Value) -> Levels:
     """The sign of NaN counts as 0 here."""
+    return _of_value(value, 0, {})
 
-    @cache
-    def find(value: Value, depth: int) -> Levels:
-        node, op = value.node, value.op
-        if value.constant:
-            return _few(value.constant.array())
-        if value.dtype == BOOL:
-            return np.array([False, True])
-        if not node or depth > _MAX_DEPTH:
-            return None
-        if isinstance(op, Map):
-            found = _of_expression(op.expr, lambda index: find(node.inputs[index], depth + 1))
-        elif isinstance(op, Pad):
-            found = _union([find(node.inputs[0], depth + 1), np.array([op.value], value.dtype)])
-        elif isinstance(op, ViewOp | Concat) or picks_maximum(value):
-            found = _union(find(x, depth + 1) for x in node.inputs)
-        else:
-            return None
-        return None if found is None else _few(found.astype(value.dtype))
 
-    return find(value, 0)
+def _of_value(value: Value, depth: int, known: dict[Value, Levels]) -> Levels:
+    def of_input(x: Value) -> Levels:
+        if x not in known:
+            known[x] = _of_value(x, depth + 1, known)
+        return known[x]
+
+    node, op = value.node, value.op
+    if value.constant:
+        return _few(value.constant.array())
+    if value.dtype == BOOL:
+        return np.array([False, True])
+    if not node or depth > _MAX_DEPTH:
+        return None
+    if isinstance(op, Map):
+        found = _of_step(op.expr, len(op.expr.instructions) - 1, lambda index: of_input(node.inputs[index]), {})
+    elif isinstance(op, Pad):
+        found = _union([of_input(node.inputs[0]), np.array([op.value], value.dtype)])
+    elif isinstance(op, ViewOp | Concat) or picks_maximum(value):
+        found = _union(map(of_input, node.inputs))
+    else:
+        return None
+    return None if found is None else _few(found.astype(value.dtype))
 
 
 def picks_maximum(value: Value) -> bool:
@@ -58,28 +61,29 @@ def picks_maximum(value: Value) -> bool:
     return True
 
 
-def _of_expression(expr: Expr, of_operand: Callable[[int], Levels]) -> Levels:
-    @cache
-    def find(position: int) -> Levels:
-        op, dtype, args, value = expr.instructions[position]
-        if op == "operand":
-            return of_operand(int(value))
-        if op == "literal":
-            return np.array([value], dtype)
-        if dtype == BOOL:
-            return np.array([False, True])
-        if op == "where":
-            return _union(map(find, args[1:]))
-        known = []
-        for found in map(find, args):
-            if found is None:
-                return np.array([-1, 0, 1], dtype) if op == "sign" and dtype.kind != "u" else None
-            known.append(found)
-        operands = [Instruction("operand", expr.instructions[at].dtype, (), index) for index, at in enumerate(args)]
-        alone = Expr((*operands, Instruction(op, dtype, tuple(range(len(args))))))
-        return _few(alone.evaluate(np.meshgrid(*known)))
+def _of_step(expr: Expr, position: int, of_operand: Callable[[int], Levels], known: dict[int, Levels]) -> Levels:
+    def of_argument(at: int) -> Levels:
+        if at not in known:
+            known[at] = _of_step(expr, at, of_operand, known)
+        return known[at]
 
-    return find(len(expr.instructions) - 1)
+    op, dtype, args, value = expr.instructions[position]
+    if op == "operand":
+        return of_operand(int(value))
+    if op == "literal":
+        return np.array([value], dtype)
+    if dtype == BOOL:
+        return np.array([False, True])
+    if op == "where":
+        return _union(map(of_argument, args[1:]))
+    arguments = []
+    for found in map(of_argument, args):
+        if found is None:
+            return np.array([-1, 0, 1], dtype) if op == "sign" and dtype.kind != "u" else None
+        arguments.append(found)
+    operands = [Instruction("operand", expr.instructions[at].dtype, (), index) for index, at in enumerate(args)]
+    alone = Expr((*operands, Instruction(op, dtype, tuple(range(len(args))))))
+    return _few(alone.evaluate(np.meshgrid(*arguments)))
 
 
 def _union(parts: Iterable[Levels]) -> Levels:
