@@ -44,6 +44,8 @@ class Case:
         x = rng.random((self.planes, self.batch, self.groups * self.depth, *self.image)) < 0.5
         weights = rng.random((self.groups * self.features, self.depth, *self.size)) < 0.5
         x[:, 0, :, : self.image[0] // 2], weights[0], weights[1:2] = True, True, False
+        odd = np.arange(self.depth) % 4 == 0  # one bit of each nibble: against its opposite, a look-up's lowest score
+        x[:, -1, : self.depth, -1, -1], weights[2:3] = ~odd, odd[:, None, None]
         return x, weights
 
     def sums(self, x, weights):
@@ -106,6 +108,8 @@ CASES = {
     "odd words": Case(96, 96, (9, 17)),
     "two planes": Case(40, 70, planes=2),
     "pointwise": Case(112, 200, (13, 21), **POINTWISE),
+    "longest in a byte": Case(200, 70, **POINTWISE),
+    "just beyond a byte": Case(208, 70, **POINTWISE),
     "one pixel": Case(784, 10, (1, 1), batch=1, **POINTWISE),
     "strided": Case(24, 33, (11, 14), (2, 5), (2, 3), before=(0, 3), after=(2, 1)),
     "dilated": Case(32, 32, (7, 9), dilation=(2, 3), before=(2, 4), after=(3, 1), pad_value=1),

@@ -45,7 +45,7 @@ def test_the_look_up_loop_keeps_its_sums_in_registers(cpu, register):
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
     llvm.initialize_native_asmparser()
-    assembly = binary_lookup.look_up.assembly(2, 1, True, target=probe_target(X86, cpu))
+    assembly = binary_lookup.look_up.assembly(2, 1, True, binary_lookup.I16, target=probe_target(X86, cpu))
     loop = max(assembly.split("\n.LBB"), key=lambda block: block.count("vpshufb")).split("\tj")[0]
     assert [register in line for line in loop.splitlines() if "vpshufb" in line] == [True] * 4 * binary_lookup.RUN
     assert not any(line.endswith("(%rsp)") for line in loop.splitlines()), "a register is spilled"

@@ -127,6 +127,8 @@ def _by_lookup(layer: BinaryLayer, machine: Machine) -> _Method:
     tap_bytes = ceil_div(conv.depth, 8) if conv.planes == 1 else 4 * layer.tap_words
     filter_bytes = layer.taps * tap_bytes
     parts = ceil_div(filter_bytes, lookup.MAX_PART_BYTES)
+    short = layer.planes > 0 and filter_bytes <= lookup.MAX_SHORT_BYTES
+    scores = lookup.I8 if short else lookup.I16
     return _Method(
         name=f"binary_lookup_{2 * lookup.PAIRS}x{2 * lanes}",
         rows=2 * lookup.PAIRS,
@@ -134,11 +136,11 @@ def _by_lookup(layer: BinaryLayer, machine: Machine) -> _Method:
         grain=max(lanes, WORD_BITS),
         tap_bytes=tap_bytes,
         part_bytes=round_up(ceil_div(filter_bytes, parts), lookup.RUN),
-        scores=lookup.I16,
-        arrange=partial(lookup.arrange, lanes=lanes),
+        scores=scores,
+        arrange=partial(lookup.arrange, lanes=lanes, scores=scores),
         share=lookup.odd_nibbles_share,
-        fixed=conv.terms() - 16 * filter_bytes,
-        routine=lambda width: lookup.look_up.address(width // lanes, layer.planes, parts > 1),
+        fixed=conv.terms() - 16 * filter_bytes - 4 * lookup.SHORT_START * short,
+        routine=lambda width: lookup.look_up.address(width // lanes, layer.planes, parts > 1, scores),
         encodes=True,
         tile_cost=10 if lanes == 64 else 5.5,
         panel_cost=5,
@@ -222,7 +224,7 @@ def _launches(machine: Machine, layer: BinaryLayer, method: _Method, task: Task)
         last_x=columns.last,
         filter_bytes=filter_bytes,
         row_stride=row_stride,
-        filters=machine.weights.get(layer.filters(), (method.encodes, method.tap_bytes), partial(_pack, method)),
+        filters=machine.weights.get(layer.filters(), (method.scores, method.tap_bytes), partial(_pack, method)),
         features=layer.features,
         padded_features=padded,
         biases=biases,

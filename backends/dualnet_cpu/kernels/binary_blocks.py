@@ -239,25 +239,19 @@ def write_planes(e: Emitter, dtype: np.dtype, form: Form) -> None:
     block, p = begin(e)
     g = e.read(Geometry, p.geometry)
     lanes, area = e.target.lanes(F32), g.out_height * g.out_width
-    line_bytes = 4 * (BLOCK_PIXELS + SPARE_PIXELS)
-    lines = e.stack(lanes * line_bytes)
-    for column in e.range(0, block.features, lanes):
-        for pixel in e.range(0, block.pixels, lanes):
-            square = [_sums(e, block, p, dtype, pixel + row, column) for row in range(lanes)]
-            for index, vector in enumerate(_transposed(square)):
-                e.store(lines + index * line_bytes + pixel * 4, vector)
-        done = e.variable(0)
-        for _ in e.while_(lambda: done.value < block.pixels):  # noqa: B023
-            image, start = (block.first + done.value) // area, (block.first + done.value) % area
-            count = e.min(block.pixels - done.value, area - start)
-            first_row = image * p.out_stride + block.group * p.features + block.feature + column
-            top, _ = locate(e, form, p.output, first_row)
-            for row in e.range(0, e.min(lanes, block.features - column)):
-                cursor, line = top.down(row).right(start), lines + row * line_bytes + done.value * 4
-                for at, mask in e.vectors(0, count, lanes):
-                    cursor.prefetch(at + count)  # lines this short are over before the CPU notices a pattern
-                    cursor.put(at, e.load(line + at * 4, F32, lanes), mask)
-            done.value += count
+    done = e.variable(0)
+    for _ in e.while_(lambda: done.value < block.pixels):
+        image, start = (block.first + done.value) // area, (block.first + done.value) % area
+        count = e.min(block.pixels - done.value, area - start)
+        top, _ = locate(e, form, p.output, image * p.out_stride + block.group * p.features + block.feature)
+        for column in e.range(0, block.features, lanes):
+            for at, mask in e.vectors(0, count, lanes):
+                corner = top.down(column).right(start + at)
+                for row in range(lanes):  # lines this short are over before the CPU notices a pattern
+                    corner.down(lanes + row).prefetch(0)
+                square = [_sums(e, block, p, dtype, done.value + at + row, column) for row in range(lanes)]
+                corner.put_tile([[vector] for vector in _transposed(square)], block.features - column, [mask])
+        done.value += count
 
 
 def _transposed(square: list[Vec]) -> list[Vec]:

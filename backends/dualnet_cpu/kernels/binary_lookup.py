@@ -16,6 +16,7 @@ import numpy as np
 from llvmlite import ir
 
 from dualnet.expr import I64
+from dualnet.layout import WORD_BITS
 from dualnet_cpu.allocation import aligned_zeros
 from dualnet_cpu.codegen.emitter import U8, Emitter, Variable
 from dualnet_cpu.codegen.halves import U16
@@ -23,13 +24,15 @@ from dualnet_cpu.codegen.native import routine
 from dualnet_cpu.codegen.vectors import Vec
 from dualnet_cpu.kernels.binary_blocks import begin, deliver
 
-I16 = np.dtype(np.int16)
+I8, I16 = np.dtype(np.int8), np.dtype(np.int16)
 PAIRS = 2
 """The pairs of pixels in a tile."""
 RUN = 7
 """So many look-ups add up within a nibble."""
 MAX_PART_BYTES = 63
 """So many bytes of a row add up within a byte."""
+MAX_SHORT_BYTES, SHORT_START = 25, -37
+"""A byte of a row scores from -2 to 8. So many fit an int8, which is quicker to compare, if counts start this low."""
 MAX_FILTER_BYTES = 4000
 """So many bytes of a row add up within an int16."""
 CODE_STRIDE = 5 * 64
@@ -55,9 +58,9 @@ def odd_nibbles_share(filters: np.ndarray) -> np.ndarray:
     return 2 * np.bitwise_count((folded ^ folded >> 1) & 0x11111111).sum((2, 3), np.int64)
 
 
-def arrange(panel: np.ndarray, lanes: int) -> np.ndarray:
-    """Filters (features, bytes) as (bytes, features). A vector has the first half of its features in even lanes."""
-    return panel.reshape(-1, 2, lanes // 2, panel.shape[1]).transpose(3, 0, 2, 1)
+def arrange(panel: np.ndarray, lanes: int, scores: np.dtype) -> np.ndarray:
+    """Filters (features, bytes) as (bytes, features). For int16, a vector's even lanes are its first features."""
+    return panel.reshape(-1, scores.itemsize, lanes // scores.itemsize, panel.shape[1]).transpose(3, 0, 2, 1)
 
 
 @routine
@@ -85,12 +88,13 @@ def encode(e: Emitter) -> None:
 
 
 @routine
-def look_up(e: Emitter, vectors: int, planes: int, in_parts: bool) -> None:
+def look_up(e: Emitter, vectors: int, planes: int, in_parts: bool, dtype: np.dtype) -> None:
     """One part of the rows, for a panel of `vectors` times as many features as a vector has bytes."""
     block, p = begin(e)
     lanes = e.target.vector_bytes
     width, steps, zero = vectors * lanes, 2 * block.length, e.constant(0, U8, lanes)
     grid = list(product(range(PAIRS), range(vectors)))
+    starts = (17 * SHORT_START, SHORT_START) if dtype == I8 else (0, 0)
 
     # The weights are kept as bits, and are spread to a nibble a byte only for as long as they stay in the first cache.
     nibbles = e.stack(2 * MAX_PART_BYTES * width)
@@ -112,7 +116,7 @@ def look_up(e: Emitter, vectors: int, planes: int, in_parts: bool) -> None:
     for pixel in e.range(0, block.pixels, 2 * PAIRS):
         codes = block.scratch + p.codes_at + (pixel >> 1) * CODE_STRIDE
         # Whole bytes wrap around, but the second pixel's own sum then tells the first's.
-        whole, second = ({cell: e.variable(zero) for cell in grid} for _ in range(2))
+        whole, second = ({cell: e.variable(e.constant(n % 256, U8, lanes)) for cell in grid} for n in starts)
         full = steps - steps % RUN
         for first in e.range(0, full, RUN):
             sums: dict[tuple[int, int], Vec] = {}
@@ -130,11 +134,10 @@ def look_up(e: Emitter, vectors: int, planes: int, in_parts: bool) -> None:
 
         for pair, half in product(range(PAIRS), range(2)):
             with e.when(pixel + 2 * pair + half < block.pixels):
-                odd, scores = e.load(codes + pair * CODE_STRIDE + _ODD_AT + 2 * half, I16), []
+                odd, scores = e.load(codes + pair * CODE_STRIDE + _ODD_AT + 2 * half, dtype), []
                 for vector in range(vectors):
                     own = second[pair, vector].value
-                    counts = own if half else whole[pair, vector].value - (own << 4)
-                    scores += [_twice(counts, parity) - odd for parity in range(2)]
+                    scores += _scores(own if half else whole[pair, vector].value - (own << 4), odd)
                 deliver(e, block, p, pixel + 2 * pair + half, scores, planes, in_parts)
 
 
@@ -144,6 +147,14 @@ def _widen(
     for cell, both in sums.items():
         whole[cell].value += both
         second[cell].value += both >> 4
+
+
+def _scores(counts: Vec, odd: Vec) -> list[Vec]:
+    """`2 * counts - odd` in the type of `odd`, as vectors of at most a word's features."""
+    if odd.dtype == I16:
+        return [_twice(counts, parity) - odd for parity in range(2)]
+    scores, lanes = (counts + counts).view(I8) - odd, min(counts.lanes, WORD_BITS)
+    return [scores.shuffle(range(first, first + lanes)) for first in range(0, counts.lanes, lanes)]
 
 
 def _twice(counts: Vec, parity: int) -> Vec:
