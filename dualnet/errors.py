@@ -66,4 +66,5 @@ def require(holds: object, problem: str) -> None:
 
 
 def describe_shape(shape: tuple[int | str | None, ...]) -> str:
-    return "x".join("?" if size is None else str(size) for size in shape) or "scalar"
+    between = " x " if any(isinstance(size, str) for size in shape) else "x"
+    return between.join("?" if size is None else str(size) for size in shape) or "scalar"

@@ -11,7 +11,7 @@ import numpy as np
 from dualnet.errors import InputError, blaming, describe_shape
 from dualnet.graph import Type
 from dualnet.layout import Layout, from_memory, memory_dtype, memory_shape, to_memory
-from dualnet.program import Port, Program
+from dualnet.program import Port, Program, describe_ports
 from dualnet.tensor import Memory, Tensor, as_array, unwrap, wrap
 from dualnet.tracing import fetch
 
@@ -22,15 +22,17 @@ def accept(program: Program, feeds: Mapping[str, Any] | None) -> dict[str, Any]:
     """The feeds as the program sees them, in the order of its inputs."""
     feeds = {} if feeds is None else feeds
     if not isinstance(feeds, Mapping):
-        raise InputError(f"feeds are a dict from input names to arrays; the inputs are {_listing(program)}")
+        raise InputError(
+            f"feeds are a dict from names to arrays; the inputs are {describe_ports(program.inputs)}"
+        )
     for name in feeds:
         if name not in program.inputs:
-            raise InputError(f"there is no input {name!r}; the inputs are {_listing(program)}")
+            raise InputError(f"there is no input {name!r}; the inputs are {describe_ports(program.inputs)}")
     live: dict[str, Any] = {}
     for name, port in program.inputs.items():
         data = feeds.get(name)
         if data is None and not port.optional:
-            raise InputError(f"the input {name!r} was not fed; the inputs are {_listing(program)}")
+            raise InputError(f"the input {name!r} was not fed; the inputs are {describe_ports(program.inputs)}")
         if data is None:
             if name not in program.constants:
                 live[name] = None
@@ -43,10 +45,6 @@ def accept(program: Program, feeds: Mapping[str, Any] | None) -> dict[str, Any]:
         else:
             live[name] = _accept_tensor(port, data)
     return live
-
-
-def _listing(program: Program) -> str:
-    return ", ".join(map(str, program.inputs.values())) or "none"
 
 
 def _shape_fits(port: Port, shape: tuple[int, ...]) -> bool:

@@ -21,7 +21,7 @@ from dualnet.frontends import open_model, read_model
 from dualnet.frontends.source import Source
 from dualnet.node_names import check_node_names
 from dualnet.options import Options
-from dualnet.program import RANDOM_STATE, Port
+from dualnet.program import RANDOM_STATE, Port, describe_ports
 from dualnet.shortcut import signature
 from dualnet.tensor import Memory, Tensor
 from dualnet.tracing import NotFed
@@ -124,8 +124,7 @@ class Network:
         return _restore, (model.whole(), self._path, vars(self._options))
 
     def __repr__(self) -> str:
-        ports = (", ".join(map(str, side.values())) for side in (self.inputs, self.outputs))
-        return "<Network ({}) -> ({}) on {}>".format(*ports, self.backend)
+        return f"<Network ({describe_ports(self.inputs)}) -> ({describe_ports(self.outputs)}) on {self.backend}>"
 
     def _use(self, action: Callable[..., T], *arguments: Any) -> T:
         """Apply an action to the engine, and again to the CPU's if `auto` has to give up the GPU meanwhile."""

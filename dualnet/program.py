@@ -15,6 +15,8 @@ from dualnet.layout import DTYPE_NAMES, Layout
 RANDOM_STATE = "\0random"
 """The name of a uint32 pair, the network's seed and the run's number, that a program with `random` set is fed."""
 
+_LISTED_DEFAULTS = 3
+
 
 @dataclass(frozen=True)
 class Port:
@@ -35,6 +37,15 @@ class Port:
     def __str__(self) -> str:
         dtype = self.layout.dtype if self.layout else "?" if self.dtype is None else DTYPE_NAMES[self.dtype]
         return f"{self.name}: {dtype}[{'...' if self.shape is None else describe_shape(self.shape)}]"
+
+
+def describe_ports(ports: Mapping[str, Port]) -> str:
+    """Older exporters list every weight as an input with a default, which would bury those that matter."""
+    words = [str(port) for port in ports.values() if not port.has_default]
+    defaults = [str(port) for port in ports.values() if port.has_default]
+    if len(defaults) > _LISTED_DEFAULTS:
+        defaults = [f"{len(defaults)} with default values"]
+    return ", ".join(words + defaults) or "none"
 
 
 @dataclass(frozen=True)

@@ -14,7 +14,7 @@ from dualnet.discovery import devices
 from dualnet.errors import InputError
 from dualnet.network import Network
 from dualnet.options import PRECISIONS, STORAGES
-from dualnet.program import Port
+from dualnet.program import Port, describe_ports
 
 _OPTIONS = ("backend", "device", "threads", "precision", "storage", "optimize", "strict", "keep_f32", "signature")
 _TUNING_OPTIONS = ("tuning", "tuning_file")
@@ -80,7 +80,7 @@ def read_feeds(arguments: argparse.Namespace, ports: Mapping[str, Port]) -> dict
                 raise InputError(f"the input {key!r} is given twice")
     free = [name for name, port in ports.items() if name not in feeds and not port.optional]
     if len(unnamed) > len(free):
-        raise InputError(f"there are more files than inputs; the inputs are {', '.join(map(str, ports.values()))}")
+        raise InputError(f"there are more files than inputs; the inputs are {describe_ports(ports)}")
     return feeds | dict(zip(free, unnamed, strict=False))
 
 

@@ -94,3 +94,13 @@ def test_the_backend_interface(content):
     assert onnx_backend.is_compatible(content)
     assert not onnx_backend.is_compatible(single("Unknown", X)[0])
     assert not onnx_backend.supports_device("TPU")
+
+
+def test_a_message_lists_the_inputs_that_must_be_fed_and_counts_the_weights():
+    names = [f"w{index}" for index in range(5)]
+    inputs = [helper.make_tensor_value_info(name, 1, ["batch", 3] if name == "x" else [3]) for name in ("x", *names)]
+    weights = [helper.make_tensor(name, 1, [3], GAIN) for name in names]
+    output = helper.make_tensor_value_info("y", 1, None)
+    graph = helper.make_graph([helper.make_node("Sum", ["x", *names], ["y"])], "old", inputs, [output], weights)
+    with pytest.raises(InputError, match=r"the inputs are x: f32\[batch x 3\], 5 with default values$"):
+        dn.load(helper.make_model(graph), backend="cpu").run({})
