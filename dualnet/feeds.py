@@ -22,9 +22,7 @@ def accept(program: Program, feeds: Mapping[str, Any] | None) -> dict[str, Any]:
     """The feeds as the program sees them, in the order of its inputs."""
     feeds = {} if feeds is None else feeds
     if not isinstance(feeds, Mapping):
-        raise InputError(
-            f"feeds are a dict from names to arrays; the inputs are {describe_ports(program.inputs)}"
-        )
+        raise InputError(f"feeds are a dict from names to arrays; the inputs are {describe_ports(program.inputs)}")
     for name in feeds:
         if name not in program.inputs:
             raise InputError(f"there is no input {name!r}; the inputs are {describe_ports(program.inputs)}")

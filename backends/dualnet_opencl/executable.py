@@ -19,6 +19,7 @@ from dualnet.schedule import Task, schedule
 from dualnet.strides import Buffer, View, dense_strides
 from dualnet.tensor import Memory
 from dualnet_opencl.foresight import Foresight
+from dualnet_opencl.forks import keep_in_children
 from dualnet_opencl.images import geometry
 from dualnet_opencl.kernels.elementwise import copier, copy_launch
 from dualnet_opencl.launch import Launch
@@ -79,6 +80,7 @@ class ClExecutable(Executable):
             self._programs = programs[: len(self._launches)]
             self._weights = {view.buffer: self._upload(view) for _, _, view in arguments if view.buffer.constant}
         self._is_brief = False
+        keep_in_children(self)
 
     def _plan_memory(self, uses: list[tuple[int, View]]) -> None:
         for step, view in uses:

@@ -16,6 +16,7 @@ from dualnet.errors import BackendError
 from dualnet.integers import round_up
 from dualnet.tensor import DeviceArray
 from dualnet_opencl.devices import Found, claim_driver
+from dualnet_opencl.forks import keep_in_children
 
 os.environ.setdefault("PYOPENCL_NO_CACHE", "1")  # we cache programs ourselves, and its cache fails on a read-only disk
 
@@ -59,6 +60,7 @@ class Allocation:
         self.buffer = cl.Buffer(runtime.context, cl.mem_flags.READ_WRITE, nbytes)
         self.nbytes = nbytes
         runtime.allocated += nbytes
+        keep_in_children(self)
 
     def __del__(self) -> None:
         self._runtime.allocated -= self.nbytes
@@ -94,6 +96,7 @@ class Runtime:
         self._queue = cl.CommandQueue(self.context)
         self._transferring = threading.Lock()
         self._staging = [self._pinned() for _ in range(2 if found.target.type == "gpu" else 0)]
+        keep_in_children(self)
 
     def _pinned(self) -> np.ndarray:
         """Host memory that the device can reach by itself, which is many times faster to copy from."""

@@ -14,6 +14,7 @@ import numpy as np
 import pyopencl as cl
 
 from dualnet.errors import BackendError
+from dualnet_opencl.forks import keep_in_children
 from dualnet_opencl.runtime import Allocation, Runtime
 
 MAX_WORKSPACES = 4
@@ -31,6 +32,8 @@ class Workspace:
         """Each plan's kernel objects, bound to these arenas."""
         self.tensors: object = None
         """The inputs and outputs of the run in progress."""
+        self._markers: list[cl.Event] = []
+        keep_in_children(self)
 
     @cached_property
     def timing_queue(self) -> cl.CommandQueue:
@@ -76,7 +79,8 @@ class Workspace:
         kept = (self, self.tensors, list(self.bindings.items()))
         with contextlib.suppress(cl.Error):
             for queue in filter(None, (self.queue, vars(self).get("timing_queue"))):
-                _interrupted.append((cl.enqueue_marker(queue), kept))
+                self._markers.append(cl.enqueue_marker(queue))
+                _interrupted.append((self._markers[-1], kept))
                 queue.flush()
 
 

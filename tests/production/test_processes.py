@@ -105,3 +105,22 @@ print(served.is_right(net, served.feeds()), net.backend)
 @needs_fork
 def test_auto_moves_to_the_cpu_in_a_forked_child_only():
     assert served.finish(served.start(AUTO_AFTER_FORK)).splitlines() == ["True cpu True", "True opencl"]
+
+
+CLOSE_AFTER_FORK = """
+import gc, os
+net = dn.load(served.model(), backend="opencl")
+results, runtime = net.execute(served.feeds()), net._engine.backend.runtime
+if os.fork() == 0:
+    before = runtime.allocated
+    net.close()
+    del net, results
+    gc.collect()
+    sys.exit(runtime.allocated != before)
+print(os.wait()[1], served.is_right(net, served.feeds()))
+"""
+
+
+@needs_fork
+def test_a_forked_child_leaves_its_parents_device_memory_alone_and_exits_cleanly():
+    assert served.finish(served.start(CLOSE_AFTER_FORK)) == "0 True"

@@ -125,7 +125,8 @@ def test_ctrl_c_ends_a_long_run_and_leaves_the_network_usable(native_backend):
     spent = time.process_time()
     timer.start()
     with pytest.raises(KeyboardInterrupt):
-        net.run(large)
+        while True:  # a GPU finishes a run before the signal comes
+            net.run(large)
     assert time.process_time() - spent < 2 * os.cpu_count()  # a run that went on to its end would cost far more
     assert served.same(net.run(small), expected)
 
