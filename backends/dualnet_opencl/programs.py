@@ -29,7 +29,8 @@ class Programs:
         self._context, (self._device,) = context, context.devices
         self._options = ("-cl-std=CL1.2", "-w", *["-cl-fp32-correctly-rounded-divide-sqrt"] * target.exact_division)
         device = self._device
-        self._identity = (device.platform.version, device.name, device.version, device.driver_version)
+        self._identity = (device.platform.version, device.name, device.version, device.driver_version, hopper.REVISION)
+        self._edits_ptx = target.ptx >= 90
         # PoCL keeps a cache of its own, and compiles a program a second time when it is asked for the binary.
         self.uses_disk = "PoCL" not in device.platform.version
         self._builders = ThreadPoolExecutor(min(os.cpu_count() or 1, 16) if target.type == "gpu" else 1)
@@ -79,8 +80,8 @@ class Programs:
         program = raw_program(self._context, source)
         try:
             program._build(options)
-            if hopper.MARK in source:
-                program = raw_program(self._context, [self._device], [hopper.activate(_binary(program))])
+            if self._edits_ptx and (edited := _edited(_binary(program), source)):
+                program = raw_program(self._context, [self._device], [edited])
                 program._build(options)
         except cl.Error as error:
             log = program.get_build_info(self._device, cl.program_build_info.LOG)
@@ -89,6 +90,11 @@ class Programs:
         if self.uses_disk:
             cache.store("opencl", digest, _binary(program))
         return program
+
+
+def _edited(ptx: bytes, source: str) -> bytes | None:
+    edited = hopper.shield_negations(hopper.activate(ptx) if hopper.MARK in source else ptx)
+    return None if edited == ptx else edited
 
 
 def _binary(program: Any) -> bytes:

@@ -8,8 +8,9 @@ from dualnet.ops.convolution import Conv
 from dualnet.ops.matmul import Attention, MatMul
 from dualnet.ops.pooling import Pool
 from dualnet.ops.reduction import ArgReduce, Normalize, Reduce, Softmax
+from dualnet_opencl import hopper
 from dualnet_opencl.programs import Programs
-from graphs import compute, network, random
+from graphs import assert_close, compute, network, random
 from opencl_cases import CASES, Case, as_a_gpu, check, conv, offered, window
 
 IN_HALVES = [
@@ -176,3 +177,29 @@ def test_empty_tensors():
     np.testing.assert_array_equal(product, np.zeros((3, 2)))
     assert negated.shape == (3, 0)
     np.testing.assert_array_equal(joined, arrays[2])
+
+
+@pytest.mark.parametrize("dtype", [np.int8, np.int16, np.int32, np.int64])
+@pytest.mark.parametrize("extremum", ["min", "max"])
+def test_a_negation_survives_two_comparisons(dtype, extremum):
+    """NVIDIA's driver drops it on Hopper, unless `hopper.shield_negations` has been at work."""
+    x, y, z = np.random.default_rng(0).integers(-100, 100, (3, 64)).astype(dtype)
+
+    def function(b, x, y, z):
+        return b.map(extremum, b.map(extremum, b.map("neg", x), y), z)
+
+    np.testing.assert_array_equal(compute(function, x, y, z, backend="opencl"), getattr(np, extremum)([-x, y, z], 0))
+
+
+def test_fed_weights_of_an_odd_width_are_read_rightly_in_every_slab():
+    """The same fault of that driver, here in the addresses of all slabs but the first."""
+    x, weights = random((1, 100)), random((100, 9))
+    got = compute(lambda b, x, weights: b.add(MatMul(), x, weights), x, weights, backend="opencl")
+    assert_close(got, (x.astype(np.float64) @ weights).astype(np.float32))
+
+
+def test_only_negations_that_are_compared_are_shielded():
+    ptx = b"neg.s32 \t%r1, %r7;\nneg.s32 \t%r12, %r8;\nmax.s32 \t%r3, %r9, %r12;\n"
+    first, second, third = hopper.shield_negations(ptx).splitlines()
+    assert [first, third] == ptx.splitlines()[::2]
+    assert second.startswith(b"neg.s32 \t%r12, %r8;") and b"xor.b32 %r12, %r12, zero;" in second

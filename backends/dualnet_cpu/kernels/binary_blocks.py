@@ -248,7 +248,7 @@ def write_planes(e: Emitter, dtype: np.dtype, form: Form) -> None:
             for at, mask in e.vectors(0, count, lanes):
                 corner = top.down(column).right(start + at)
                 for row in range(lanes):  # lines this short are over before the CPU notices a pattern
-                    corner.down(lanes + row).prefetch(0)
+                    corner.down(row).prefetch(count)
                 square = [_sums(e, block, p, dtype, done.value + at + row, column) for row in range(lanes)]
                 corner.put_tile([[vector] for vector in _transposed(square)], block.features - column, [mask])
         done.value += count

@@ -96,7 +96,7 @@ def pack_planes(e: Emitter, dtype: np.dtype, outside: tuple[bool, ...]) -> None:
                 for at, mask in e.vectors(0, stop - first, lanes):
                     keys = [_keys(e.load(line + at * dtype.itemsize, dtype, lanes, mask)) for line in lines]
                     for line in lines:
-                        e.prefetch(line + at * dtype.itemsize + _FEATURES_AT_ONCE * p.feature_stride, level=1)
+                        e.prefetch(line + at * dtype.itemsize + _FEATURES_AT_ONCE * p.feature_stride)
                     for bits, own in zip(collected, ranges, strict=True):
                         so_far = e.load(bits + 4 * at, U32, lanes)
                         for key, (shift, limit), one in zip(keys, own, masks, strict=True):
