@@ -145,6 +145,7 @@ class _Scheduler:
     def _view_through(self, node: Node) -> View:
         op, (x,) = node.op, node.inputs
         view = self._fetch(x, None, node.sources)
+        assert view.dtype == node.output.dtype, "kernels were chosen for the values' types"
         if isinstance(op, Transpose):
             return view.transposed(op.order)
         if isinstance(op, Slice):

@@ -20,9 +20,9 @@ def store_halves(graph: Graph, keep_f32: Collection[str], limits: Limits) -> Non
     """Round each step's result to float16, but for the nodes named in `keep_f32`. Outputs keep their types.
 
     Biases and other small constants stay float32, which costs nothing. So do attention masks, whose large negative
-    values would overflow, and sums of squares, which overflow from 256 up.
+    values would overflow, sums of squares, which overflow from 256 up, and arithmetic that ends in integers.
     """
-    b, delicate = Builder(limits), _attention_masks(graph) | _sums_of_squares(graph)
+    b, delicate = Builder(limits), _attention_masks(graph) | _sums_of_squares(graph) | _before_integers(graph)
     declared = [value.dtype for value in graph.outputs]
     singles = {value for node in graph.nodes for value in node.outputs if value.dtype == F32}
     kept: set[Value] = set()
@@ -93,6 +93,16 @@ def _attention_masks(graph: Graph) -> set[Value]:
         elif node.output in masks and (core.moves_data or isinstance(core, Map)):
             masks.update(inputs)
     return masks
+
+
+def _before_integers(graph: Graph) -> set[Value]:
+    """Elementwise results that become integers, such as indices. Halves skip every other one from 2,048 up."""
+    wanted: set[Value] = set()
+    for node in reversed(graph.nodes):
+        ends_in_integers = isinstance(node.op, Map) and node.output.dtype.kind in "iu"
+        if ends_in_integers or (node.output in wanted and (node.op.moves_data or isinstance(node.op, Map))):
+            wanted.update(x for x in node.inputs if x.dtype == F32)
+    return {value for value in wanted if isinstance(value.op, Map)}
 
 
 def _sums_of_squares(graph: Graph) -> set[Value]:

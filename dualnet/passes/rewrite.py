@@ -10,7 +10,7 @@ from dualnet.builder import Builder
 from dualnet.errors import UnsupportedError
 from dualnet.graph import Graph, Node, Value
 from dualnet.limits import Limits
-from dualnet.ops.elementwise import Map
+from dualnet.ops.elementwise import Map, copy_op
 from dualnet.ops.movement import ViewOp
 
 _REWRITES_PER_NODE = 200
@@ -49,7 +49,7 @@ def rewrite(graph: Graph, rules: Sequence[Rule], limits: Limits) -> None:
             if b.nodes:
                 b.nodes = []
             if (result := rule(b, node)) is not None:
-                results = result if isinstance(result, list) else [result]
+                results = _stored_like(b, node, result if isinstance(result, list) else [result])
                 replaced.update(zip(node.outputs, results, strict=True))
                 if len(replaced) > most_replaced:  # two rules undo each other
                     where = f"{node.op.label} {node.name!r}"
@@ -61,6 +61,12 @@ def rewrite(graph: Graph, rules: Sequence[Rule], limits: Limits) -> None:
     graph.nodes, graph.outputs = kept, [current(value) for value in graph.outputs]
     if replaced:
         graph.trim()
+
+
+def _stored_like(b: Rewriter, node: Node, results: list[Value]) -> list[Value]:
+    """A rule may give float32 where the node stored halves, or the reverse, but the readers' types are settled."""
+    pairs = zip(node.outputs, results, strict=True)
+    return [new if new.dtype == old.dtype else b.add(copy_op(old.dtype), new) for old, new in pairs]
 
 
 def _splice(b: Rewriter, node: Node, results: list[Value]) -> list[Node]:

@@ -260,3 +260,17 @@ def test_bits_are_packed_from_images_too():
     x = m("Add", m.conv(m("Sign", x), 38, 38, pads=[1] * 4), x)
     steps = m.check(m.conv(m.step(x), 38, 4), backend="opencl", storage="texture_2d")
     assert [step.storage for step in steps if step.op == "PackBits"] == ["texture_2d", "buffer"]
+
+
+def test_a_layer_that_runs_as_floats_still_stores_halves_for_its_readers():
+    """Fed weights make the backend decompose the layer, after the precision has settled every type."""
+    signs, weights = (np.random.default_rng(0).random(shape) < 0.5 for shape in ((1, 32, 1, 2), (8, 32, 1, 1)))
+    matrix = graphs.random((7, 16))
+
+    def layers(b, words, filters):
+        sums = b.add(BinaryConv(Window((1, 1), (1, 1), (1, 1), (0, 0), (0, 0)), 32), words, filters)
+        return b.matmul(b.reshape(b.crop(sums, (0, 1, 0, 1), (1, 7, 1, 1)), (1, 7)), b.constant(matrix))
+
+    got = graphs.compute(layers, pack_bits(signs, 1), pack_bits(weights, 1), backend="opencl", precision="f16")
+    sums = (2.0 * weights[1:, :, 0, 0] - 1) @ (2.0 * signs[0, :, 0, 1] - 1)
+    graphs.assert_close(got, (sums @ matrix).astype(np.float32)[None], 2e-3)

@@ -84,6 +84,16 @@ def test_a_sum_of_squares_stays_wide():
     assert_close(got, np.linalg.norm(x, axis=1, keepdims=True), 1e-3)
 
 
+@pytest.mark.parametrize("optimize", [True, False])
+def test_arithmetic_that_ends_in_integers_stays_wide(optimize):
+    def halve(b, x):
+        return b.cast(b.reshape(b.map("mul", b.cast(x, np.float32), 0.5), [-1]), np.int32)
+
+    x = np.arange(9000, 9012, dtype=np.int32).reshape(3, 4)
+    net = dn.Network(program(halve, [x]), backend="reference", precision="f16", optimize=optimize)
+    np.testing.assert_array_equal(net.run({"x0": x})["y0"], x.ravel() // 2)
+
+
 def test_a_misspelt_node_is_refused():
     with pytest.raises(dn.DualnetError, match="keep_f32 names 'conv33'"):
         dn.Network(chain()[0], backend="reference", precision="f16", keep_f32=["conv33"])

@@ -9,6 +9,7 @@ from dualnet.ops.matmul import Attention, MatMul
 from dualnet.ops.pooling import Pool
 from dualnet.ops.reduction import ArgReduce, Normalize, Reduce, Softmax
 from dualnet_opencl import hopper
+from dualnet_opencl.kernels import products
 from dualnet_opencl.programs import Programs
 from graphs import assert_close, compute, network, random
 from opencl_cases import CASES, Case, as_a_gpu, check, conv, offered, window
@@ -203,3 +204,12 @@ def test_only_negations_that_are_compared_are_shielded():
     first, second, third = hopper.shield_negations(ptx).splitlines()
     assert [first, third] == ptx.splitlines()[::2]
     assert second.startswith(b"neg.s32 \t%r12, %r8;") and b"xor.b32 %r12, %r12, zero;" in second
+
+
+@pytest.mark.parametrize("size", [1, 2])
+def test_weights_packed_for_tensor_cores_do_not_make_a_portable_tile_read_the_next_pixel(monkeypatch, size):
+    monkeypatch.setattr(products, "chunk_of", lambda weights, target: 8)
+    case = conv((1, 12, 4, 4), 8, window(size))
+    case.arrays[0][0, :, 2:] = np.nan
+    portable = next(name for name in offered(case, precision="f16") if "x" in name and "mma" not in name)
+    check(case, portable, precision="f16")

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
 
+import dualnet as dn
 from dualnet.ops.proposal import SelectBoxes
 from dualnet.ops.regions import PoolBins
 from graphs import assert_close, compute, random
@@ -42,3 +43,10 @@ def test_bins_stay_inside_the_input_whatever_the_tables_say(native_backend, posi
     got, want = both(PoolBins(position_sensitive), [x, *tables], native_backend)
     assert 0.1 < np.count_nonzero(want) / want.size < 0.9
     assert_close(got, want)
+
+
+def test_the_mean_of_a_large_bin_is_accurate(native_backend):
+    t, x = dn.Topology(), np.full((1, 1, 4000, 1), 0.88043, np.float32)
+    region = t.data(np.float32([0, 0, 0, 0, 3999]).reshape(1, 5, 1, 1))
+    t.psroi_pooling(t.input("x", x.shape), region, group_size=1, spatial_scale=1, id="y")
+    np.testing.assert_allclose(dn.Network(t, backend=native_backend).run({"x": x})["y"], 0.88043, rtol=2e-6)

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from dualnet.expr import I32, I64, compute_dtype
+from dualnet.expr import F64, I32, I64, compute_dtype
 from dualnet.graph import Node
 from dualnet.ops.elementwise import unfuse
 from dualnet.ops.regions import PoolBins
@@ -49,6 +49,7 @@ class _Regions(NamedTuple):
 def pool_bin_rows(e: Emitter, position_sensitive: bool, dtype: np.dtype, lanes: int, form: Form) -> None:
     """A line is one row of bins of one region."""
     block, computed = block_of(e), compute_dtype(dtype)
+    running = F64 if position_sensitive else computed  # a bin may sum thousands of cells
     r = e.read(_Regions, block.arguments)
     down, across = e.read(_Side, r.down), e.read(_Side, r.across)
     feature_step = r.feature_stride * down.bins * across.bins if position_sensitive else r.feature_stride
@@ -68,15 +69,15 @@ def pool_bin_rows(e: Emitter, position_sensitive: bool, dtype: np.dtype, lanes: 
             own = image + (line % down.bins * across.bins + column) * r.feature_stride if position_sensitive else image
             for unclamped in e.range(block.first_column, block.stop_column, lanes):
                 feature = e.min(unclamped, r.features - lanes)  # the last vector repeats a few features
-                total = e.variable(e.constant(0 if position_sensitive else -np.inf, computed, lanes))
+                total = e.variable(e.constant(0 if position_sensitive else -np.inf, running, lanes))
                 for y in e.range(top, bottom):
                     for x in e.range(left, right):
                         address = own + y * down.stride + x * across.stride + feature * feature_step
                         if position_sensitive:
-                            total.value += e.load(address, dtype, lanes, stride=feature_step)
+                            total.value += e.load(address, dtype, lanes, stride=feature_step).cast(F64)
                         else:
                             total.value = maximum(total.value, e.load(address, dtype, lanes))
-                pooled = total.value / cells.cast(computed) if position_sensitive else total.value
+                pooled = (total.value / cells.cast(F64)).cast(computed) if position_sensitive else total.value
                 cursor.down(column).put(feature, e.select(cells > 0, pooled, 0))
 
 

@@ -12,10 +12,13 @@ KERNEL(pool_bins) {
     int cells = (bottom - top) * (right - left);
 #if POSITION_SENSITIVE
     int feature = (at.feature * n.out_height.size + at.y) * n.runs.size + at.x;
-    reals pooled = 0;
-    for (int y = top; y < bottom; y++)
-        for (int x = left; x < right; x++) pooled += input_load(image, y, x, feature);
-    pooled /= max(cells, 1);
+    reals pooled = 0, recent = 0;  // summing in blocks keeps the error of a large bin small
+    for (int y = top, count = 0; y < bottom; y++)
+        for (int x = left; x < right; x++) {
+            recent += input_load(image, y, x, feature);
+            if (++count % 64 == 0) pooled += recent, recent = 0;
+        }
+    pooled = (pooled + recent) / max(cells, 1);
 #else
     reals pooled = cells ? -INFINITY : 0;
     for (int y = top; y < bottom; y++)

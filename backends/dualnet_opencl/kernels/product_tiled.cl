@@ -38,6 +38,7 @@ INLINE void fetch(PARAMETERS, Share *share, Tile tile, const Row *rows, int k) {
     Tap tap = tap_at(n, k + LEFT_K);
     GPU_UNROLL for (int i = 0; i < LEFT_LOADS; i++) {
         bool present = (k + LEFT_K < tile.end_k) & IN_IMAGE(rows[i], tap);
+        if (CHUNK == 8) present &= tap.channel < n.left_extent;  // such weights may have a whole vector of filling
         share->lefts[i] = present ? LEFT(left_load, tile.batch, rows[i], tap) : 0;
     }
     GPU_UNROLL for (int i = 0; i < RIGHT_LOADS; i++) {
