@@ -142,7 +142,9 @@ def test_other_threads_go_on_while_kernels_run(native_backend):
     sys.setswitchinterval(1000)  # so that only a call that releases the GIL lets the bystander in
     try:
         go.set()
-        net.run(fed)
+        deadline = time.monotonic() + 10
+        while not events and time.monotonic() < deadline:  # a GPU can be done before a busy host wakes the bystander
+            net.run(fed)
         events.append("run")
     finally:
         sys.setswitchinterval(interval)
