@@ -16,6 +16,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[2]
+_INHERITED_PATH = [path for path in os.environ.get("PYTHONPATH", "").split(os.pathsep) if path]
+"""Where a machine without a network may keep the dependencies."""
 _SOURCES = ("dualnet", "backends")
 
 
@@ -57,7 +59,7 @@ class Tree:
     @property
     def variables(self) -> dict[str, str]:
         """What makes Python and asv import it, and lets the suite check that they did."""
-        path = os.pathsep.join([str(self.folder), str(self.folder / "backends")])
+        path = os.pathsep.join([str(self.folder), str(self.folder / "backends"), *_INHERITED_PATH])
         return {"PYTHONPATH": path, "ASV_PYTHONPATH": path, "DUALNET_BENCH_TREE": str(self.folder)}
 
     def _built(self) -> Tree:
