@@ -11,6 +11,8 @@ from typing import Any
 
 import numpy as np
 
+from dualnet.integers import round_up
+
 CACHE_LINE = 64
 _HUGE_PAGE = 2 << 20
 _SLAB_BYTES = 16 << 20
@@ -24,7 +26,7 @@ def _aligned(block: np.ndarray, nbytes: int, alignment: int) -> np.ndarray:
 
 def _huge_pages(nbytes: int) -> np.ndarray:
     """Zeros, which take no room until they are touched. Small pages slow a stream, in a virtual machine above all."""
-    nbytes += -nbytes % _HUGE_PAGE
+    nbytes = round_up(nbytes, _HUGE_PAGE)
     try:
         mapping = mmap.mmap(-1, nbytes + _HUGE_PAGE, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
     except (OSError, OverflowError) as error:
@@ -62,5 +64,5 @@ class Slabs:
             whole = slab.base
             self._slab, self._start = weakref.ref(whole), slab.ctypes.data - whole.ctypes.data
             self._stop = self._start + slab.size
-        start, self._start = self._start, self._start + nbytes + -nbytes % CACHE_LINE
+        start, self._start = self._start, self._start + round_up(nbytes, CACHE_LINE)
         return whole[start : start + nbytes].view(dtype).reshape(shape)

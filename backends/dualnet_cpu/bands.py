@@ -14,7 +14,7 @@ from dualnet.integers import ceil_div, round_up
 from dualnet.ops.convolution import Conv
 from dualnet.ops.elementwise import unfuse
 from dualnet.ops.pooling import Pool
-from dualnet.ops.window import Window
+from dualnet.ops.window import Window, is_planar
 from dualnet.schedule import Task
 from dualnet.strides import View, dense_strides
 from dualnet_cpu.allocation import CACHE_LINE
@@ -111,7 +111,7 @@ def band_job(arguments: int, job: int, scratch: int) -> int:
 
 def _window(node: Node) -> Window | None:
     op = unfuse(node)[0]
-    return op.window if isinstance(op, Conv | Pool) and op.window.rank == 2 else None
+    return op.window if isinstance(op, Conv | Pool) and is_planar(op) else None
 
 
 def bring_layers_together(graph: Graph) -> None:

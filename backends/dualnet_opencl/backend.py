@@ -40,8 +40,15 @@ class OpenCL(Backend):
         from dualnet_opencl.workspace import WorkspacePool
 
         self.runtime = open_runtime(found)
-        shared = WeightStore(), WorkspacePool(self.runtime), Foresight(self.target)
-        self._resources = Resources(self.runtime, self.target, options.limits, options.optimize, *shared)
+        self._resources = Resources(
+            runtime=self.runtime,
+            target=self.target,
+            limits=options.limits,
+            share_buffers=options.optimize,
+            weights=WeightStore(),
+            workspaces=WorkspacePool(self.runtime),
+            foresight=Foresight(self.target),
+        )
 
     @classmethod
     def devices(cls) -> list[Device]:

@@ -33,6 +33,7 @@ class Workspace:
         self.tensors: object = None
         """The inputs and outputs of the run in progress."""
         self._markers: list[cl.Event] = []
+        """The events of `abandon`, held here so that a forked child keeps them too."""
         keep_in_children(self)
 
     @cached_property

@@ -11,7 +11,7 @@ import numpy as np
 from dualnet.binary_layer import PACKED, key_ranges
 from dualnet.expr import F32, I32
 from dualnet.graph import Node
-from dualnet.integers import ceil_div
+from dualnet.integers import ceil_div, round_up
 from dualnet.layout import WORD_BITS
 from dualnet.ops.binary import U32, PackBits, PoolBits, word_count
 from dualnet.schedule import Task
@@ -122,7 +122,7 @@ def pack_bits(node: Node, machine: Machine) -> Iterator[CpuKernel]:
         area, cycles = math.prod(image), math.prod(x.shape) / 2
         if x.strides[1] != 1 and x.stride_of((2, 3)) == 1 and area >= machine.target.lanes(F32):
             stretches = max(ceil_div(area, _STRETCH), min(ceil_div(machine.threads, batch), area // 16))
-            stretches += -stretches % machine.threads if stretches > machine.threads else 0
+            stretches = round_up(stretches, machine.threads) if stretches > machine.threads else stretches
             strides = x.strides[0] * size, x.strides[1] * size
             record = _Packing(ranges, features, word_count(features), x, output, *strides, area, stretches)
             return [sweep(machine, pack_planes.address(x.dtype, op.outside), record, batch * stretches, 1, cycles)]

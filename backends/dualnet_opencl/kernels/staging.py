@@ -12,7 +12,7 @@ from dualnet.graph import Graph, Node, Shape
 from dualnet.integers import round_up
 from dualnet.ops.convolution import Conv
 from dualnet.ops.elementwise import copy_op, unfuse
-from dualnet.ops.window import Window
+from dualnet.ops.window import Window, is_planar
 from dualnet.schedule import Task
 from dualnet.strides import View
 from dualnet_opencl.kernels.products import Operand, Product, chunk_of, pack_columns, product_of
@@ -27,7 +27,7 @@ _DENSE = ((0,), (1,), (2,), (3,), (4,))
 
 def can_fold(node: Node, target: Target) -> bool:
     op, inputs, _, _ = unfuse(node)
-    if not isinstance(op, Conv) or op.window.rank != 2 or op.groups > 1 or target.storage != "buffer":
+    if not isinstance(op, Conv) or not is_planar(op) or op.groups > 1 or target.storage != "buffer":
         return False
     x, weights = inputs
     if not weights.constant or x.shape[1] > _PIXEL:

@@ -25,6 +25,8 @@ def levels(value: Value) -> Levels:
 
 
 def _of_value(value: Value, depth: int, known: dict[Value, Levels]) -> Levels:
+    """`known` is passed along, since a cached closure that calls itself would be garbage that must be collected."""
+
     def of_input(x: Value) -> Levels:
         if x not in known:
             known[x] = _of_value(x, depth + 1, known)
