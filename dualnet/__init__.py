@@ -6,20 +6,20 @@ The names in `__all__` are the public interface. Submodules are private unless t
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from dualnet.discovery import devices
+from dualnet.backend.discovery import devices
 from dualnet.errors import CrosscheckError, DualnetError, DualnetWarning
-from dualnet.layout import Layout
+from dualnet.ir.layout import Layout
+from dualnet.ir.tensor import Tensor
 from dualnet.limits import Limits
 from dualnet.network import Network, load
-from dualnet.tensor import Tensor
-from dualnet.version import VERSION
+from dualnet.support.version import VERSION
 
 if TYPE_CHECKING:
     from dualnet.check.report import Report
     from dualnet.check.request import crosscheck
-    from dualnet.custom import CustomOp
+    from dualnet.frontends.topology import Topology
+    from dualnet.ops.custom import CustomOp
     from dualnet.session import InferenceSession, SessionOptions
-    from dualnet.topology import Topology
 
 __version__ = VERSION
 __all__ = [
@@ -41,11 +41,11 @@ __all__ = [
 ]
 
 _IMPORTED_ON_USE = {  # a process that only runs a model file starts sooner without them
-    "CustomOp": "custom",
+    "CustomOp": "ops.custom",
     "InferenceSession": "session",
     "Report": "check.report",
     "SessionOptions": "session",
-    "Topology": "topology",
+    "Topology": "frontends.topology",
     "crosscheck": "check.request",
 }
 

@@ -7,8 +7,8 @@ import heapq
 import math
 from collections.abc import Iterable
 
-from dualnet.integers import round_up
-from dualnet.strides import Buffer
+from dualnet.backend.strides import Buffer
+from dualnet.support.integers import round_up
 
 
 class _Arena:

@@ -9,10 +9,10 @@ import numpy as np
 
 from dualnet.backend import Backend, Device, Executable, Kernel, Observation
 from dualnet.errors import InputError
-from dualnet.graph import Graph, Node, Value, evaluate
+from dualnet.ir.graph import Graph, Node, Value, evaluate
+from dualnet.ir.tensor import Memory, on_host
 from dualnet.ops.movement import ViewOp
 from dualnet.options import Options
-from dualnet.tensor import Memory, on_host
 
 
 class Reference(Backend):

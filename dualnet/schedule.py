@@ -12,10 +12,10 @@ from dataclasses import dataclass
 from itertools import accumulate
 
 from dualnet.backend import Kernel
-from dualnet.graph import Graph, Node, Value, make_node
+from dualnet.backend.strides import Arrangement, Buffer, Order, View, dense_strides, order_of, reshape_strides
+from dualnet.ir.graph import Graph, Node, Value, make_node
 from dualnet.ops.elementwise import copy_op
 from dualnet.ops.movement import Broadcast, Concat, Reshape, Slice, Transpose, ViewOp
-from dualnet.strides import Arrangement, Buffer, Order, View, dense_strides, order_of, reshape_strides
 
 Copier = Callable[[Node, View, View], Kernel]
 """The kernel for a copy node that reads one view and writes another, whatever their strides and storages."""

@@ -10,10 +10,10 @@ from typing import Any
 
 import numpy as np
 
-from dualnet.discovery import devices
+from dualnet.backend.discovery import devices
 from dualnet.errors import DualnetWarning, InputError, UnsupportedError
+from dualnet.ir.program import Port
 from dualnet.network import Network
-from dualnet.program import Port
 
 __all__ = [
     "ExecutionMode",

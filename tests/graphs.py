@@ -3,7 +3,7 @@
 import numpy as np
 
 import dualnet as dn
-from dualnet.program import Lower, Port, Program, Statement
+from dualnet.ir.program import Lower, Port, Program, Statement
 
 
 def random(shape, dtype=np.float32, seed=0):

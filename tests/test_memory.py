@@ -3,8 +3,8 @@ import itertools
 import numpy as np
 import pytest
 
+from dualnet.backend.strides import Buffer, dense_strides, reshape_strides
 from dualnet.memory import assign_offsets
-from dualnet.strides import Buffer, dense_strides, reshape_strides
 
 
 @pytest.mark.parametrize("capacity", [np.inf, 3000])

@@ -9,8 +9,8 @@ import dualnet as dn
 from dualnet import onnx_backend
 from dualnet import session as ort
 from dualnet.errors import InputError, UnsupportedError
+from frontends.onnx.build import assert_all_close, declare, model, node, single
 from graphs import assert_close, random
-from onnx_models.build import assert_all_close, declare, model, node, single
 
 X, GAIN = random((2, 3)), random((3,))
 CPU = ["CPUExecutionProvider"]

@@ -7,18 +7,18 @@ from collections.abc import Iterable, Mapping
 import llvmlite
 
 from dualnet.backend import Backend, Device, Executable, Kernel, Refusal
-from dualnet.cores import default_threads
 from dualnet.errors import BackendError, InputError
-from dualnet.graph import Graph, Node, Op
+from dualnet.ir.graph import Graph, Node, Op
 from dualnet.ops.elementwise import unfuse
 from dualnet.options import Options
 from dualnet.schedule import schedule
-from dualnet_cpu.bands import bring_layers_together
-from dualnet_cpu.executable import CpuExecutable
-from dualnet_cpu.families import FAMILIES
-from dualnet_cpu.launch import Machine
-from dualnet_cpu.machine import cpu_name, host_target, l2_bytes
-from dualnet_cpu.workspace import Workspaces
+from dualnet.support.cores import default_threads
+from dualnet_cpu.host.target import cpu_name, host_target, l2_bytes
+from dualnet_cpu.kernels.common.families import FAMILIES
+from dualnet_cpu.kernels.common.launch import Machine
+from dualnet_cpu.plan.bands import bring_layers_together
+from dualnet_cpu.plan.executable import CpuExecutable
+from dualnet_cpu.plan.workspace import Workspaces
 
 
 class Cpu(Backend):
@@ -70,7 +70,7 @@ class Cpu(Backend):
             raise BackendError(f"there is not enough memory for the weights: {error}") from error
 
     def measure_peak(self) -> tuple[float, float]:
-        from dualnet_cpu.peak import measure_peak
+        from dualnet_cpu.plan.peak import measure_peak
 
         return measure_peak(self._machine, self._workspaces)
 

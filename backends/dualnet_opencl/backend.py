@@ -6,15 +6,16 @@ from collections.abc import Iterable, Mapping
 from functools import cache
 from pathlib import Path
 
-from dualnet import tuning
 from dualnet.backend import Backend, Device, Executable, Kernel
-from dualnet.constant import WeightStore
-from dualnet.graph import Graph, Node, Op
+from dualnet.ir.constant import WeightStore
+from dualnet.ir.graph import Graph, Node, Op
+from dualnet.ir.tensor import Memory, on_host
 from dualnet.options import Options
-from dualnet.tensor import Memory, on_host
-from dualnet_opencl import devices, registry
-from dualnet_opencl.foresight import Foresight
-from dualnet_opencl.kernels import staging
+from dualnet.planning import tuning
+from dualnet_opencl.device import devices
+from dualnet_opencl.kernels import registry
+from dualnet_opencl.kernels.products import staging
+from dualnet_opencl.plan.foresight import Foresight
 
 
 @cache
@@ -35,9 +36,9 @@ class OpenCL(Backend):
         self.target = devices.target_of(found, options.storage)
         self._shipped = _shipped_tables().get(tuning.device_key(self.device), {})
 
-        from dualnet_opencl.executable import Resources
-        from dualnet_opencl.runtime import open_runtime
-        from dualnet_opencl.workspace import WorkspacePool
+        from dualnet_opencl.driver.runtime import open_runtime
+        from dualnet_opencl.plan.executable import Resources
+        from dualnet_opencl.plan.workspace import WorkspacePool
 
         self.runtime = open_runtime(found)
         self._resources = Resources(
@@ -73,7 +74,7 @@ class OpenCL(Backend):
         return variants if best is None else sorted(variants, key=lambda variant: variant.name != best)
 
     def compile(self, graph: Graph, kernels: Mapping[Node, Kernel]) -> Executable:
-        from dualnet_opencl.executable import ClExecutable
+        from dualnet_opencl.plan.executable import ClExecutable
 
         return ClExecutable(self._resources, graph, kernels)
 

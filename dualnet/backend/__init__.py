@@ -1,4 +1,4 @@
-"""The protocol that a backend implements."""
+"""The protocol that a backend implements. Beside it lies what all backends need. It may use `ops` and `ir`."""
 
 from __future__ import annotations
 
@@ -9,11 +9,11 @@ from typing import ClassVar, NamedTuple
 
 import numpy as np
 
+from dualnet.backend.strides import Arrangement
 from dualnet.errors import UnsupportedError
-from dualnet.graph import Graph, Node, Op
+from dualnet.ir.graph import Graph, Node, Op
+from dualnet.ir.tensor import Memory, on_host
 from dualnet.options import PRECISIONS, Options
-from dualnet.strides import Arrangement
-from dualnet.tensor import Memory, on_host
 
 
 @dataclass(frozen=True)

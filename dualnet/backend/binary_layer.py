@@ -14,13 +14,13 @@ from typing import NamedTuple
 import numpy as np
 
 from dualnet.backend import Refusal
-from dualnet.constant import Constant
-from dualnet.expr import I32
-from dualnet.graph import Node, Shape
-from dualnet.layout import WORD_BITS
+from dualnet.backend.strides import Arrangement
+from dualnet.ir.constant import Constant
+from dualnet.ir.expr import I32
+from dualnet.ir.graph import Node, Shape
+from dualnet.ir.layout import WORD_BITS
 from dualnet.ops.binary import MAX_TERMS, U32, BinaryConv, BinaryConvToBits, word_count
 from dualnet.ops.elementwise import unfuse
-from dualnet.strides import Arrangement
 
 PACKED = Arrangement(((0, 2, 3, 1),))
 """How kernels hold an image of bits: dense, with a pixel's words side by side."""

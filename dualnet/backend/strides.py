@@ -10,8 +10,8 @@ from typing import Literal
 
 import numpy as np
 
-from dualnet.constant import Constant
-from dualnet.graph import Shape
+from dualnet.ir.constant import Constant
+from dualnet.ir.graph import Shape
 
 Strides = tuple[int, ...]
 Order = tuple[int, ...]

@@ -8,9 +8,9 @@ import numpy as np
 
 from dualnet.check.rewrites import exact_values
 from dualnet.check.verdict import HALF_MAX
-from dualnet.expr import F16, F32, F64
-from dualnet.graph import Node, Value
-from dualnet.plan import CompiledPlan
+from dualnet.ir.expr import F16, F32, F64
+from dualnet.ir.graph import Node, Value
+from dualnet.planning.plan import CompiledPlan
 
 NOTABLE_DRIFT = 0.02
 _AMPLIFICATION = 8

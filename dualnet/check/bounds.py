@@ -9,12 +9,12 @@ from typing import NamedTuple
 import numpy as np
 
 from dualnet.check.intervals import Interval, enclose_expr, unit_roundoff
-from dualnet.custom import Custom
-from dualnet.expr import F16, F32, F64, compute_dtype
-from dualnet.graph import Op, Type, Value, evaluate, infer
+from dualnet.ir.expr import F16, F32, F64, compute_dtype
+from dualnet.ir.graph import Op, Type, Value, evaluate, infer
 from dualnet.ops.binary import PackBits
 from dualnet.ops.bitcast import BitCast
 from dualnet.ops.convolution import Conv, ConvTranspose
+from dualnet.ops.custom import Custom
 from dualnet.ops.elementwise import Fused, Map
 from dualnet.ops.matmul import Attention, MatMul
 from dualnet.ops.pooling import Pool, Resample

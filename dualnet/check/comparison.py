@@ -25,13 +25,13 @@ from dualnet.check.side import Side
 from dualnet.check.verdict import Verdict, judge
 from dualnet.check.walk import Boundary, Seen, Walk, boundaries
 from dualnet.errors import InputError
-from dualnet.expr import F16
-from dualnet.graph import Node
+from dualnet.ir.expr import F16
+from dualnet.ir.graph import Node
+from dualnet.ir.program import Program
+from dualnet.ir.tensor import Memory, on_host
 from dualnet.ops.elementwise import copy_op
-from dualnet.plan import CompiledPlan
-from dualnet.program import Program
-from dualnet.runner import Driver, Runner
-from dualnet.tensor import Memory, on_host
+from dualnet.planning.plan import CompiledPlan
+from dualnet.planning.runner import Driver, Runner
 
 _HEAVY_FLOPS, _HEAVY_TERMS = 1 << 23, 8
 """Below either, NumPy computes a step in float64 sooner than a backend compiles it."""

@@ -9,8 +9,8 @@ import numpy as np
 
 from dualnet.check.bounds import HALF_UNIT
 from dualnet.check.intervals import unit_roundoff
-from dualnet.expr import F16, F32, F64, compute_dtype
-from dualnet.graph import Node
+from dualnet.ir.expr import F16, F32, F64, compute_dtype
+from dualnet.ir.graph import Node
 
 _SAMPLE = 1021
 _HEADROOM = 256

@@ -13,13 +13,13 @@ import numpy as np
 
 from dualnet.check.record import Record
 from dualnet.errors import BackendError, CrosscheckError, DualnetWarning
-from dualnet.locks import fork_safe_lock
-from dualnet.plan import CompiledPlan
-from dualnet.program import RANDOM_STATE, Program
-from dualnet.runner import Driver, Runner
-from dualnet.selection import Selector
-from dualnet.tensor import DeviceArray, Memory, on_host
-from dualnet.text import printable
+from dualnet.ir.program import RANDOM_STATE, Program
+from dualnet.ir.tensor import DeviceArray, Memory, on_host
+from dualnet.planning.plan import CompiledPlan
+from dualnet.planning.runner import Driver, Runner
+from dualnet.planning.selection import Selector
+from dualnet.support.locks import fork_safe_lock
+from dualnet.support.text import printable
 
 if TYPE_CHECKING:
     from dualnet.check.comparison import Comparison

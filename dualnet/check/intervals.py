@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from dualnet.expr import F32, F64, SCALAR_OPS, Expr, convert
+from dualnet.ir.expr import F32, F64, SCALAR_OPS, Expr, convert
 
 _EXACT_OPS = {"min", "max", "neg", "abs", "sign", "rint", "floor", "ceil", "round_half", "mod"}
 _RELATIVE_UNITS = {"mul": 2, "cast": 2, "div": 6, "sqrt": 6}

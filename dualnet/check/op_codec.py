@@ -14,11 +14,11 @@ from typing import Any
 import numpy as np
 
 from dualnet import ops
-from dualnet.custom import Custom, CustomOp
 from dualnet.errors import InputError, ModelError
-from dualnet.expr import F16, SCALAR_OPS, Expr, Instruction, Tape, Term, call, compute_dtype
-from dualnet.graph import Op, Value, infer
-from dualnet.layout import DTYPE_NAMES, DTYPES
+from dualnet.ir.expr import F16, SCALAR_OPS, Expr, Instruction, Tape, Term, call, compute_dtype
+from dualnet.ir.graph import Op, Value, infer
+from dualnet.ir.layout import DTYPE_NAMES, DTYPES
+from dualnet.ops.custom import Custom, CustomOp
 from dualnet.ops.elementwise import Fused, Map, broadcast_shapes
 
 

@@ -9,7 +9,7 @@ from importlib.resources import files
 from typing import TYPE_CHECKING
 
 from dualnet.check.report import FORMAT_VERSION, figure
-from dualnet.text import printable
+from dualnet.support.text import printable
 
 if TYPE_CHECKING:
     from dualnet.check.report import Report, StepResult

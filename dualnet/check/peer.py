@@ -18,9 +18,9 @@ from dualnet.check.comparison import Comparison
 from dualnet.check.report import Report, SideInfo, StepResult
 from dualnet.check.side import Side
 from dualnet.errors import BackendError, InputError
-from dualnet.expr import F16, F64
 from dualnet.frontends.source import Source, is_tflite
-from dualnet.graph import Node, Value
+from dualnet.ir.expr import F16, F64
+from dualnet.ir.graph import Node, Value
 from dualnet.ops.elementwise import Fused, Map
 from dualnet.passes.ties import jumps
 

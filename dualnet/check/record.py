@@ -12,15 +12,15 @@ from typing import Any
 
 import numpy as np
 
-from dualnet import cache
 from dualnet.backend import Backend
-from dualnet.constant import Constant
-from dualnet.custom import Custom
 from dualnet.frontends.source import Source
-from dualnet.graph import Graph, Op
-from dualnet.plan import CompiledPlan
-from dualnet.program import Program
-from dualnet.version import VERSION as DUALNET_VERSION
+from dualnet.ir.constant import Constant
+from dualnet.ir.graph import Graph, Op
+from dualnet.ir.program import Program
+from dualnet.ops.custom import Custom
+from dualnet.planning.plan import CompiledPlan
+from dualnet.support import cache
+from dualnet.support.version import VERSION as DUALNET_VERSION
 
 _KIND, _VERSION = "crosscheck", 1
 _CHUNK = 8 << 20

@@ -11,11 +11,11 @@ from dualnet.check.comparison import Comparison
 from dualnet.check.report import Report
 from dualnet.check.side import Side
 from dualnet.errors import InputError, UnsupportedError
-from dualnet.graph import Graph
+from dualnet.ir.graph import Graph
+from dualnet.ir.tensor import Memory, on_host
 from dualnet.options import Options
-from dualnet.plan import CompiledPlan
-from dualnet.selection import Selector
-from dualnet.tensor import Memory, on_host
+from dualnet.planning.plan import CompiledPlan
+from dualnet.planning.selection import Selector
 
 
 def replay(content: bytes, sides: Sequence[Options] | None, options: Options) -> Report:

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from dualnet.errors import InputError
-from dualnet.text import printable, table
+from dualnet.support.text import printable, table
 
 if TYPE_CHECKING:
     from dualnet.check.reproducer import Reproducer

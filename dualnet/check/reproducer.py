@@ -13,13 +13,13 @@ import numpy as np
 
 from dualnet.check import op_codec
 from dualnet.check.walk import Seen
-from dualnet.constant import Constant
 from dualnet.errors import DualnetError, InputError, LimitError, ModelError
-from dualnet.graph import Graph, Node, Type, Value, make_node
-from dualnet.layout import DTYPE_NAMES
+from dualnet.ir.constant import Constant
+from dualnet.ir.graph import Graph, Node, Type, Value, make_node
+from dualnet.ir.layout import DTYPE_NAMES
 from dualnet.limits import Limits
 from dualnet.options import PRECISIONS, STORAGES, Options
-from dualnet.version import VERSION as DUALNET_VERSION
+from dualnet.support.version import VERSION as DUALNET_VERSION
 
 FORMAT, VERSION = "dualnet-reproducer", 1
 ZIP_MAGIC = b"PK\x03\x04"

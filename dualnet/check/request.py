@@ -13,15 +13,15 @@ from dualnet.check.report import Report
 from dualnet.check.reproducer import ZIP_MAGIC
 from dualnet.check.side import Side
 from dualnet.errors import InputError
-from dualnet.feeds import accept
 from dualnet.frontends import open_model, read_model
 from dualnet.frontends.source import Source
-from dualnet.node_names import check_node_names
+from dualnet.ir.program import RANDOM_STATE
 from dualnet.options import Options
-from dualnet.program import RANDOM_STATE
-from dualnet.runner import Runner
-from dualnet.selection import Selector
-from dualnet.tracing import fetch
+from dualnet.planning.feeds import accept
+from dualnet.planning.node_names import check_node_names
+from dualnet.planning.runner import Runner
+from dualnet.planning.selection import Selector
+from dualnet.planning.tracing import fetch
 
 DEFAULT_BACKENDS = ("cpu", "opencl")
 _OF_ONE_DEVICE = ("device", "storage", "kernels", "tuning", "tuning_file")

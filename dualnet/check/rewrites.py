@@ -9,10 +9,10 @@ import numpy as np
 
 from dualnet.check import symptoms
 from dualnet.check.side import Side
-from dualnet.expr import F64
-from dualnet.graph import Graph, Node, Value, evaluate
+from dualnet.ir.expr import F64
+from dualnet.ir.graph import Graph, Node, Value, evaluate
 from dualnet.passes import pipeline
-from dualnet.plan import CompiledPlan
+from dualnet.planning.plan import CompiledPlan
 
 _GROSS_ERROR, _MANY = 1e-2, 0.02
 """Folded weights are rounded, so a few elements may land across a threshold. A wrong rewrite moves many, and far."""

@@ -10,15 +10,15 @@ from weakref import WeakKeyDictionary
 import numpy as np
 
 from dualnet.backend import Executable, Refusal
-from dualnet.builder import Builder
 from dualnet.check.report import SideInfo
-from dualnet.expr import F16, F32, compute_dtype
-from dualnet.graph import Graph, Node, Type, Value, make_node
-from dualnet.locks import fork_safe_lock
+from dualnet.ir.expr import F16, F32, compute_dtype
+from dualnet.ir.graph import Graph, Node, Type, Value, make_node
+from dualnet.ir.tensor import on_host
+from dualnet.ops.builder import Builder
 from dualnet.ops.elementwise import Fused
-from dualnet.plan import CompiledPlan
-from dualnet.selection import Selector
-from dualnet.tensor import on_host
+from dualnet.planning.plan import CompiledPlan
+from dualnet.planning.selection import Selector
+from dualnet.support.locks import fork_safe_lock
 
 
 class Side:

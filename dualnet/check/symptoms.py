@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from dualnet.expr import F64
+from dualnet.ir.expr import F64
 
 _IMAGE_AXES = ("batch item", "channel", "row", "column")
 _ENOUGH = 8

@@ -10,8 +10,8 @@ import numpy as np
 from dualnet.check import gaps, symptoms
 from dualnet.check.bounds import Arithmetic, enclose
 from dualnet.check.intervals import Interval
-from dualnet.expr import F16, F64, Expr
-from dualnet.graph import Node, Op, evaluate
+from dualnet.ir.expr import F16, F64, Expr
+from dualnet.ir.graph import Node, Op, evaluate
 from dualnet.ops.convolution import Conv, ConvTranspose
 from dualnet.ops.elementwise import Fused, Map, unfuse
 from dualnet.ops.matmul import MatMul

@@ -12,10 +12,10 @@ import numpy as np
 from dualnet.backend import Kernel
 from dualnet.check import gaps, symptoms
 from dualnet.errors import InputError
-from dualnet.graph import Node, Value, evaluate
+from dualnet.ir.graph import Node, Value, evaluate
+from dualnet.ir.tensor import Memory, on_host
 from dualnet.ops.movement import Reshape, Transpose, is_structural
-from dualnet.plan import CompiledPlan, Stage
-from dualnet.tensor import Memory, on_host
+from dualnet.planning.plan import CompiledPlan, Stage
 
 
 @dataclass(eq=False)

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 
 from dualnet import __version__
 from dualnet.errors import DualnetError, InputError
-from dualnet.text import printable
+from dualnet.support.text import printable
 
 _COMMANDS = {
     "demo": "classify a photo with ResNet-18 on every backend",

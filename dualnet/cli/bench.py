@@ -15,9 +15,9 @@ from tqdm import tqdm
 
 from dualnet.cli.common import add_network_arguments, feeds_or_plausible, open_network, usable_backends
 from dualnet.cli.peers import PEERS
-from dualnet.cores import default_threads
 from dualnet.errors import DualnetError, InputError
-from dualnet.text import printable, table
+from dualnet.support.cores import default_threads
+from dualnet.support.text import printable, table
 
 _ROUNDS, _MOST_THREADS = 5, 8
 _SETTLE_SECONDS = 0.1  # lets the previous engine's threads stop spinning

@@ -5,10 +5,10 @@ from __future__ import annotations
 import argparse
 from collections import Counter
 
-from dualnet import cache
 from dualnet.cli.common import add_network_arguments, feeds_or_plausible, open_network
 from dualnet.errors import BackendError
-from dualnet.text import table
+from dualnet.support import cache
+from dualnet.support.text import table
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -7,15 +7,15 @@ import runpy
 import sys
 from pathlib import Path
 
+from dualnet.backend.discovery import backend_class
 from dualnet.check.report import Report, suffix_of
 from dualnet.check.request import crosscheck, is_reproducer
 from dualnet.cli import common
-from dualnet.custom import CustomOp
-from dualnet.discovery import backend_class
 from dualnet.errors import InputError
 from dualnet.frontends import open_model, read_model
+from dualnet.ops.custom import CustomOp
 from dualnet.options import Options
-from dualnet.text import printable
+from dualnet.support.text import printable
 
 MISMATCH = 1
 

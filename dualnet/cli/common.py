@@ -10,11 +10,11 @@ from typing import Any
 
 import numpy as np
 
-from dualnet.discovery import devices
+from dualnet.backend.discovery import devices
 from dualnet.errors import InputError
+from dualnet.ir.program import Port, describe_ports
 from dualnet.network import Network
 from dualnet.options import PRECISIONS, STORAGES
-from dualnet.program import Port, describe_ports
 
 _OPTIONS = ("backend", "device", "threads", "precision", "storage", "optimize", "strict", "keep_f32", "signature")
 _TUNING_OPTIONS = ("tuning", "tuning_file")

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import argparse
 
-from dualnet.discovery import devices
-from dualnet.text import printable, table
+from dualnet.backend.discovery import devices
+from dualnet.support.text import printable, table
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

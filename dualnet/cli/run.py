@@ -12,7 +12,7 @@ import numpy as np
 
 from dualnet.cli.common import add_network_arguments, feeds_or_plausible, open_network, read_feeds
 from dualnet.errors import InputError, describe_shape
-from dualnet.text import table
+from dualnet.support.text import table
 
 _SHOWN = 6
 

@@ -9,10 +9,10 @@ from typing import Any
 
 import numpy as np
 
-from dualnet.expr import convert
-from dualnet.layout import DTYPES, PACKED_FEATURES, WORD_BITS, Layout, to_memory
-from dualnet.tensor import Tensor
-from dualnet.topology import Topology
+from dualnet.frontends.topology import Topology
+from dualnet.ir.expr import convert
+from dualnet.ir.layout import DTYPES, PACKED_FEATURES, WORD_BITS, Layout, to_memory
+from dualnet.ir.tensor import Tensor
 
 
 @dataclass(frozen=True)

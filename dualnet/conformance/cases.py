@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 
 from dualnet.conformance.case import Case, Sample, fed, fixed
-from dualnet.layout import PACKED_FEATURES, PLAIN_FORMATS
-from dualnet.topology.pointwise import ACTIVATIONS, ELTWISE_MODES
+from dualnet.frontends.topology.pointwise import ACTIVATIONS, ELTWISE_MODES
+from dualnet.ir.layout import PACKED_FEATURES, PLAIN_FORMATS
 
 _SHAPE = (2, 5, 3, 7)
 _MARGINS = ((1, 2, 0, 1), (0, 1, 2, 3))

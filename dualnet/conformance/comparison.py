@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import numpy as np
 
-from dualnet.expr import F64, convert
-from dualnet.layout import Layout
-from dualnet.tensor import Tensor
+from dualnet.ir.expr import F64, convert
+from dualnet.ir.layout import Layout
+from dualnet.ir.tensor import Tensor
 
 
 def difference(got: Tensor, want: Tensor, tolerance: float | np.ndarray) -> str | None:

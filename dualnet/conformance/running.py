@@ -10,10 +10,10 @@ import numpy as np
 from dualnet.conformance.case import Case
 from dualnet.conformance.comparison import difference
 from dualnet.errors import DualnetError
-from dualnet.explain import Step
-from dualnet.expr import F64
+from dualnet.ir.expr import F64
+from dualnet.ir.tensor import Tensor
 from dualnet.network import Network
-from dualnet.tensor import Tensor
+from dualnet.network.explain import Step
 
 SINGLE_TOLERANCE = 1e-5
 HALF_TOLERANCE = 4e-3

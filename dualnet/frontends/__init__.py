@@ -1,4 +1,4 @@
-"""Readers that turn a model into a `Program`. The quirks of each format end here."""
+"""Readers that turn a model into a `Program`. The quirks of each format end here. They may use `ops` and `ir`."""
 
 from __future__ import annotations
 
@@ -9,8 +9,8 @@ from typing import Any
 
 from dualnet.errors import InputError
 from dualnet.frontends.source import Source, is_tflite, open_source
+from dualnet.ir.program import Program
 from dualnet.options import Options
-from dualnet.program import Program
 
 
 def open_model(model: Any) -> Any:
@@ -31,7 +31,7 @@ def read_model(model: Any, options: Options) -> Program:
     if isinstance(model, Source):
         return _read_source(model, options)
     _refuse_signature(options)
-    from dualnet import topology
+    from dualnet.frontends import topology
 
     if isinstance(model, topology.Topology):
         return topology.to_program(model, options)

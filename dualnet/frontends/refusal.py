@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dualnet.errors import UnsupportedError
-from dualnet.text import printable
+from dualnet.support.text import printable
 
 _NODES_SHOWN = 8
 

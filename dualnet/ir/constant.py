@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from dualnet.locks import fork_safe_lock
+from dualnet.support.locks import fork_safe_lock
 
 T = TypeVar("T")
 _MAX_PENDING_STEPS = 32

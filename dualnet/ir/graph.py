@@ -11,13 +11,13 @@ from typing import TYPE_CHECKING, ClassVar, NamedTuple
 
 import numpy as np
 
-from dualnet.constant import Constant
 from dualnet.errors import ModelError, blaming, describe_shape
-from dualnet.expr import F64, compute_dtype
-from dualnet.layout import DTYPE_NAMES
+from dualnet.ir.constant import Constant
+from dualnet.ir.expr import F64, compute_dtype
+from dualnet.ir.layout import DTYPE_NAMES
 
 if TYPE_CHECKING:
-    from dualnet.builder import Builder
+    from dualnet.ops.builder import Builder
 
 Shape = tuple[int, ...]
 

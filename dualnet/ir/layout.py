@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from dualnet.errors import InputError, describe_shape
-from dualnet.integers import ceil_div, round_up
+from dualnet.support.integers import ceil_div, round_up
 
 DTYPES: dict[str, np.dtype] = {
     "bool": np.dtype(np.bool_),

@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from dualnet.constant import Constant
 from dualnet.errors import describe_shape
-from dualnet.layout import DTYPE_NAMES, Layout
+from dualnet.ir.constant import Constant
+from dualnet.ir.layout import DTYPE_NAMES, Layout
 
 RANDOM_STATE = "\0random"
 """The name of a uint32 pair, the network's seed and the run's number, that a program with `random` set is fed."""

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from dualnet.errors import InputError
-from dualnet.layout import Layout, from_memory, memory_dtype, memory_shape
+from dualnet.ir.layout import Layout, from_memory, memory_dtype, memory_shape
 
 
 class DeviceArray(ABC):

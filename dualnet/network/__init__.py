@@ -1,4 +1,4 @@
-"""The user's side of a model: load it, run it, look inside it."""
+"""The user's side of a model: load it, run it, look inside it. It may use `check`, `frontends` and `planning`."""
 
 from __future__ import annotations
 
@@ -13,18 +13,18 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import numpy as np
 
 from dualnet.backend import Device
-from dualnet.engine import Engine, resolve_auto, warn_of_fallback
 from dualnet.errors import BackendError, CrosscheckError, DualnetError, InputError
-from dualnet.explain import Plan, Recorder
-from dualnet.feeds import accept, declared_types, to_array, to_tensor, zeros
 from dualnet.frontends import open_model, read_model
 from dualnet.frontends.source import Source
-from dualnet.node_names import check_node_names
+from dualnet.ir.program import RANDOM_STATE, Port, describe_ports
+from dualnet.ir.tensor import Memory, Tensor
+from dualnet.network.engine import Engine, resolve_auto, warn_of_fallback
+from dualnet.network.explain import Plan, Recorder
+from dualnet.network.shortcut import signature
 from dualnet.options import Options
-from dualnet.program import RANDOM_STATE, Port, describe_ports
-from dualnet.shortcut import signature
-from dualnet.tensor import Memory, Tensor
-from dualnet.tracing import NotFed
+from dualnet.planning.feeds import accept, declared_types, to_array, to_tensor, zeros
+from dualnet.planning.node_names import check_node_names
+from dualnet.planning.tracing import NotFed
 
 if TYPE_CHECKING:
     from dualnet.check.report import Report

@@ -7,14 +7,14 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 from dualnet.backend import Device
-from dualnet.discovery import backend_class
+from dualnet.backend.discovery import backend_class
 from dualnet.errors import BackendError, DualnetWarning
+from dualnet.ir.program import Program
+from dualnet.network.shortcut import Shortcuts
 from dualnet.options import Options
-from dualnet.program import Program
-from dualnet.runner import Runner
-from dualnet.selection import Selector
-from dualnet.shortcut import Shortcuts
-from dualnet.text import printable
+from dualnet.planning.runner import Runner
+from dualnet.planning.selection import Selector
+from dualnet.support.text import printable
 
 if TYPE_CHECKING:
     from dualnet.check.guard import Guard

@@ -9,12 +9,12 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from dualnet.backend import Kernel
-from dualnet.graph import Node
-from dualnet.plan import CompiledPlan, Stage
-from dualnet.program import Host, Statement
-from dualnet.runner import Driver
-from dualnet.tensor import Memory
-from dualnet.text import printable, table
+from dualnet.ir.graph import Node
+from dualnet.ir.program import Host, Statement
+from dualnet.ir.tensor import Memory
+from dualnet.planning.plan import CompiledPlan, Stage
+from dualnet.planning.runner import Driver
+from dualnet.support.text import printable, table
 
 _PROFILE_RUNS = 5
 

@@ -9,10 +9,10 @@ from typing import Any
 
 import numpy as np
 
-from dualnet.layout import Layout, from_memory
-from dualnet.plan import CompiledPlan
-from dualnet.program import Program
-from dualnet.tensor import Memory, Tensor, on_host, unwrap, wrap
+from dualnet.ir.layout import Layout, from_memory
+from dualnet.ir.program import Program
+from dualnet.ir.tensor import Memory, Tensor, on_host, unwrap, wrap
+from dualnet.planning.plan import CompiledPlan
 
 _MOST_SHORTCUTS = 16
 

@@ -1,1 +1,1 @@
-"""The core ops, a module per family. Frontends lower to them, and backends have kernels for them."""
+"""The core ops, a module per family, with the builder that adds them to a graph. It may use `ir`."""

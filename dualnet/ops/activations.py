@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import math
 
-from dualnet.expr import Term, call, where
+from dualnet.ir.expr import Term, call, where
 
 Operand = Term | float
 

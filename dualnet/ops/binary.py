@@ -15,16 +15,16 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from dualnet.errors import ModelError
-from dualnet.expr import BOOL, F32, I32, Term, call, compute_dtype, where
-from dualnet.graph import Op, Shape, Type, Value
-from dualnet.integers import ceil_div
-from dualnet.layout import WORD_BITS, pack_bits, unpack_bits
+from dualnet.ir.expr import BOOL, F32, I32, Term, call, compute_dtype, where
+from dualnet.ir.graph import Op, Shape, Type, Value
+from dualnet.ir.layout import WORD_BITS, pack_bits, unpack_bits
 from dualnet.ops.convolution import Conv
 from dualnet.ops.pooling import Pool
 from dualnet.ops.window import Window
+from dualnet.support.integers import ceil_div
 
 if TYPE_CHECKING:
-    from dualnet.builder import Builder
+    from dualnet.ops.builder import Builder
 
 U32 = np.dtype(np.uint32)
 MAX_TERMS = 1 << 24

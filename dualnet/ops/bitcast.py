@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from dualnet.errors import ModelError
-from dualnet.graph import Op, Type, Value
+from dualnet.ir.graph import Op, Type, Value
 
 
 @dataclass(frozen=True)

@@ -10,12 +10,12 @@ from collections.abc import Callable
 
 import numpy as np
 
-from dualnet.builder import Builder, normalize_axis
 from dualnet.errors import ModelError
-from dualnet.expr import BOOL, F32, Term, call, where
-from dualnet.graph import Value
-from dualnet.layout import WORD_BITS
+from dualnet.ir.expr import BOOL, F32, Term, call, where
+from dualnet.ir.graph import Value
+from dualnet.ir.layout import WORD_BITS
 from dualnet.ops.binary import U32, BinaryConv, BinaryConvToBits, PackBits, PoolBits, UnpackBits, word_count
+from dualnet.ops.builder import Builder, normalize_axis
 from dualnet.ops.movement import Transpose
 from dualnet.ops.window import Window
 

@@ -9,10 +9,10 @@ from typing import Any
 
 import numpy as np
 
-from dualnet.constant import Constant
 from dualnet.errors import ModelError, blaming, describe_shape
-from dualnet.expr import F16, F32, Term, call, compute_dtype, convert, trace
-from dualnet.graph import Node, Op, Type, Value, evaluate, infer, make_node
+from dualnet.ir.constant import Constant
+from dualnet.ir.expr import F16, F32, Term, call, compute_dtype, convert, trace
+from dualnet.ir.graph import Node, Op, Type, Value, evaluate, infer, make_node
 from dualnet.limits import Limits
 from dualnet.ops.elementwise import Map
 from dualnet.ops.matmul import MatMul

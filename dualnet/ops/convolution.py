@@ -11,14 +11,14 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from dualnet.errors import ModelError, describe_shape
-from dualnet.expr import F64, compute_dtype
-from dualnet.graph import Op, Shape, Type, Value
-from dualnet.integers import ceil_div
+from dualnet.ir.expr import F64, compute_dtype
+from dualnet.ir.graph import Op, Shape, Type, Value
 from dualnet.ops.movement import last_axes
 from dualnet.ops.window import Window
+from dualnet.support.integers import ceil_div
 
 if TYPE_CHECKING:
-    from dualnet.builder import Builder
+    from dualnet.ops.builder import Builder
 
 
 def _check_operands(x: Value, weights: Value, window: Window, groups: int) -> None:

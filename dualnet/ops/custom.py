@@ -11,11 +11,11 @@ from typing import Any
 
 import numpy as np
 
-from dualnet.builder import Builder
 from dualnet.errors import DualnetError, InputError, ModelError, describe_shape
-from dualnet.expr import F16, F32, compute_dtype
-from dualnet.graph import Op, Shape, Type, Value
-from dualnet.layout import DTYPES, dtype_name, whole_numbers
+from dualnet.ir.expr import F16, F32, compute_dtype
+from dualnet.ir.graph import Op, Shape, Type, Value
+from dualnet.ir.layout import DTYPES, dtype_name, whole_numbers
+from dualnet.ops.builder import Builder
 
 _IDENTIFIER = re.compile(r"[A-Za-z][A-Za-z0-9_]*")
 _TAKEN_IN_KERNELS = re.compile(r"i|n|(out|in\d+)(_shape)?")

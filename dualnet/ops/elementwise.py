@@ -10,11 +10,11 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from dualnet.errors import ModelError, describe_shape
-from dualnet.expr import Expr, trace
-from dualnet.graph import Node, Op, Shape, Type, Value, infer
+from dualnet.ir.expr import Expr, trace
+from dualnet.ir.graph import Node, Op, Shape, Type, Value, infer
 
 if TYPE_CHECKING:
-    from dualnet.builder import Builder
+    from dualnet.ops.builder import Builder
 
 
 def broadcast_shapes(shapes: Sequence[Shape]) -> Shape:

@@ -9,15 +9,15 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from dualnet.constant import Constant
 from dualnet.errors import ModelError
-from dualnet.expr import F32, F64
-from dualnet.graph import Type, Value
+from dualnet.ir.constant import Constant
+from dualnet.ir.expr import F32, F64
+from dualnet.ir.graph import Type, Value
 from dualnet.ops.movement import Transpose
 from dualnet.ops.reduction import AxisOp
 
 if TYPE_CHECKING:
-    from dualnet.builder import Builder
+    from dualnet.ops.builder import Builder
 
 _LONGEST_AS_PRODUCT = 512
 

@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from dualnet.expr import call, where
-from dualnet.graph import Value
+from dualnet.ir.expr import call, where
+from dualnet.ir.graph import Value
 
 if TYPE_CHECKING:
-    from dualnet.builder import Builder
+    from dualnet.ops.builder import Builder
 
 
 def log_sum_exp(b: Builder, shifted: Value, axes: Sequence[int]) -> Value:

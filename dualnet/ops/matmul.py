@@ -9,13 +9,13 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from dualnet.errors import ModelError
-from dualnet.expr import F64, call, compute_dtype, where
-from dualnet.graph import Op, Type, Value
+from dualnet.ir.expr import F64, call, compute_dtype, where
+from dualnet.ir.graph import Op, Type, Value
 from dualnet.ops.elementwise import broadcast_shapes
 from dualnet.ops.reduction import Softmax
 
 if TYPE_CHECKING:
-    from dualnet.builder import Builder
+    from dualnet.ops.builder import Builder
 
 
 @dataclass(frozen=True)

@@ -10,12 +10,12 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from dualnet.errors import InputError, ModelError, describe_shape
-from dualnet.expr import compute_dtype
-from dualnet.graph import Op, Shape, Type, Value
+from dualnet.ir.expr import compute_dtype
+from dualnet.ir.graph import Op, Shape, Type, Value
 from dualnet.ops.elementwise import broadcast_shapes
 
 if TYPE_CHECKING:
-    from dualnet.builder import Builder
+    from dualnet.ops.builder import Builder
 
 
 def last_axes(array: np.ndarray, cuts: Iterable[int | slice]) -> np.ndarray:

@@ -8,12 +8,12 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from dualnet.errors import ModelError
-from dualnet.expr import F64, I64
-from dualnet.graph import Type, Value
+from dualnet.ir.expr import F64, I64
+from dualnet.ir.graph import Type, Value
 from dualnet.ops.reduction import ArgReduce, AxisOp, Reduce
 
 if TYPE_CHECKING:
-    from dualnet.builder import Builder
+    from dualnet.ops.builder import Builder
 
 
 @dataclass(frozen=True)

@@ -9,12 +9,12 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from dualnet.errors import ModelError
-from dualnet.expr import F32, F64, I32
-from dualnet.graph import Op, Shape, Type, Value
+from dualnet.ir.expr import F32, F64, I32
+from dualnet.ir.graph import Op, Shape, Type, Value
 from dualnet.ops.window import Window
 
 if TYPE_CHECKING:
-    from dualnet.builder import Builder
+    from dualnet.ops.builder import Builder
 
 POOL_MODES = ("max", "average", "average_no_padding")
 

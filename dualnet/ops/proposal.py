@@ -7,8 +7,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from dualnet.errors import ModelError
-from dualnet.expr import F32, compute_dtype
-from dualnet.graph import Op, Type, Value
+from dualnet.ir.expr import F32, compute_dtype
+from dualnet.ir.graph import Op, Type, Value
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from dualnet.errors import InputError, ModelError
-from dualnet.graph import Op, Type, Value
+from dualnet.ir.graph import Op, Type, Value
 
 _MAX_SAMPLES = 1 << 13
 """Along one side of one region."""

@@ -8,12 +8,12 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from dualnet.errors import ModelError
-from dualnet.expr import F64, compute_dtype
-from dualnet.graph import Op, Type, Value
+from dualnet.ir.expr import F64, compute_dtype
+from dualnet.ir.graph import Op, Type, Value
 from dualnet.ops.movement import out_of_range
 
 if TYPE_CHECKING:
-    from dualnet.builder import Builder
+    from dualnet.ops.builder import Builder
 
 _COMBINERS: dict[str, np.ufunc] = {"add": np.add, "mul": np.multiply, "min": np.minimum, "max": np.maximum}
 SCATTER_MODES = ("none", "mean", *_COMBINERS)

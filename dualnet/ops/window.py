@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from dualnet.errors import ModelError, describe_shape
-from dualnet.graph import Shape
+from dualnet.ir.graph import Shape
 from dualnet.ops.movement import last_axes
 
 

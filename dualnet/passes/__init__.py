@@ -1,4 +1,4 @@
-"""The passes that turn a traced graph into the one that a backend runs."""
+"""The passes that turn a traced graph into the one that a backend runs. They may use `backend` and `ops`."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ from collections.abc import Callable
 from functools import partial
 
 from dualnet.backend import Backend
-from dualnet.graph import Graph, Node, Value
+from dualnet.ir.graph import Graph, Node, Value
 from dualnet.ops.movement import is_structural
 from dualnet.options import Options
 from dualnet.passes import fold, narrowing, patterns, regroup, scaling, simplify, ties

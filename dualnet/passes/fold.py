@@ -6,14 +6,14 @@ import math
 from collections.abc import Collection
 from itertools import combinations
 
-from dualnet.expr import F16
-from dualnet.graph import Node, Value
+from dualnet.backend.strides import dense_strides, reshape_strides
+from dualnet.ir.expr import F16
+from dualnet.ir.graph import Node, Value
 from dualnet.ops.convolution import Conv, ConvTranspose
 from dualnet.ops.elementwise import Map
 from dualnet.ops.matmul import MatMul
 from dualnet.ops.movement import Reshape, Transpose, is_structural
 from dualnet.passes.rewrite import Rewriter, scalar_op, with_constant
-from dualnet.strides import dense_strides, reshape_strides
 
 _MOST_REPEATED = 1 << 14
 

@@ -6,8 +6,8 @@ from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from dualnet.expr import Tape, Term
-from dualnet.graph import Graph, Node, Value
+from dualnet.ir.expr import Tape, Term
+from dualnet.ir.graph import Graph, Node, Value
 from dualnet.ops.elementwise import Fused, Map
 from dualnet.passes.rewrite import number, sources_of
 

@@ -5,7 +5,7 @@ A classifier that reads only a transformer's first token is the common case.
 
 from __future__ import annotations
 
-from dualnet.graph import Node, Value
+from dualnet.ir.graph import Node, Value
 from dualnet.ops.elementwise import Map
 from dualnet.ops.matmul import MatMul
 from dualnet.ops.movement import Slice

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import math
 
-from dualnet.expr import call, trace
-from dualnet.graph import Node, Value
+from dualnet.ir.expr import call, trace
+from dualnet.ir.graph import Node, Value
 from dualnet.ops.elementwise import Map
 from dualnet.ops.log_sum_exp import log_sum_exp
 from dualnet.ops.matmul import Attention, MatMul

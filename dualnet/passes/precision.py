@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Collection
 from dataclasses import replace
 
-from dualnet.builder import Builder
-from dualnet.expr import F16, F32, Expr, call
-from dualnet.graph import Graph, Node, Op, Value
+from dualnet.ir.expr import F16, F32, Expr, call
+from dualnet.ir.graph import Graph, Node, Op, Value
 from dualnet.limits import Limits
+from dualnet.ops.builder import Builder
 from dualnet.ops.convolution import Conv, ConvTranspose
 from dualnet.ops.elementwise import Fused, Map, copy_op, unfuse
 from dualnet.ops.matmul import Attention, MatMul

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 
-from dualnet.graph import Node, Value
+from dualnet.ir.graph import Node, Value
 from dualnet.ops.matmul import MatMul
 from dualnet.ops.movement import Reshape, Transpose
 from dualnet.passes.rewrite import Rewriter, with_constant

@@ -6,10 +6,10 @@ from collections.abc import Callable, Iterable, Sequence
 
 import numpy as np
 
-from dualnet.builder import Builder
 from dualnet.errors import UnsupportedError
-from dualnet.graph import Graph, Node, Value
+from dualnet.ir.graph import Graph, Node, Value
 from dualnet.limits import Limits
+from dualnet.ops.builder import Builder
 from dualnet.ops.elementwise import Map, copy_op
 from dualnet.ops.movement import ViewOp
 

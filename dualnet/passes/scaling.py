@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Collection
 
-from dualnet.expr import F32
-from dualnet.graph import Graph, Node, Value
+from dualnet.ir.expr import F32
+from dualnet.ir.graph import Graph, Node, Value
 from dualnet.ops.convolution import Conv
 from dualnet.ops.elementwise import Map
 from dualnet.ops.matmul import MatMul

@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from dualnet.expr import call, convert
-from dualnet.graph import Node, Value
+from dualnet.ir.expr import call, convert
+from dualnet.ir.graph import Node, Value
 from dualnet.ops.convolution import Conv
 from dualnet.ops.elementwise import Map, broadcast_shapes
 from dualnet.ops.matmul import MatMul

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from dualnet.graph import Graph, Node, Value
+from dualnet.ir.graph import Graph, Node, Value
 from dualnet.ops.binary import PackBits
 from dualnet.ops.convolution import Conv, ConvTranspose
 from dualnet.ops.elementwise import Map

@@ -6,8 +6,8 @@ import os
 from pathlib import Path
 
 from dualnet.errors import InputError
-from dualnet.graph import Graph, Value
-from dualnet.text import printable
+from dualnet.ir.graph import Graph, Value
+from dualnet.support.text import printable
 
 
 def _label(*lines: str) -> str:

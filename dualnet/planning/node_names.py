@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from dualnet.errors import InputError
+from dualnet.ir.program import Host, Lower, Program
 from dualnet.options import Options
-from dualnet.program import Host, Lower, Program
 
 
 def check_node_names(program: Program, options: Options) -> None:

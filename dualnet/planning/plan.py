@@ -8,13 +8,13 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from dualnet.backend import Backend, Executable, Kernel
-from dualnet.dump import dump
-from dualnet.graph import Graph, Node, Value
+from dualnet.ir.graph import Graph, Node, Value
+from dualnet.ir.tensor import Memory
 from dualnet.ops.movement import ViewOp
 from dualnet.passes import pipeline
-from dualnet.selection import Choice, Selector
-from dualnet.snapshot import Snapshot
-from dualnet.tensor import Memory
+from dualnet.planning.dump import dump
+from dualnet.planning.selection import Choice, Selector
+from dualnet.planning.snapshot import Snapshot
 
 _dump_numbers = itertools.count()
 

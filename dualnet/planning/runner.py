@@ -10,14 +10,14 @@ from functools import partial
 from typing import Any
 from weakref import WeakValueDictionary
 
-from dualnet.constant import Constant
 from dualnet.errors import blaming
-from dualnet.locks import fork_safe_lock
-from dualnet.plan import CompiledPlan
-from dualnet.program import Control, Host, Program, Statement
-from dualnet.selection import Selector
-from dualnet.tensor import Memory
-from dualnet.tracing import Live, Trace, fetch, pick, trace_program
+from dualnet.ir.constant import Constant
+from dualnet.ir.program import Control, Host, Program, Statement
+from dualnet.ir.tensor import Memory
+from dualnet.planning.plan import CompiledPlan
+from dualnet.planning.selection import Selector
+from dualnet.planning.tracing import Live, Trace, fetch, pick, trace_program
+from dualnet.support.locks import fork_safe_lock
 
 MAX_PLANS = 64
 """For each stretch, so that a model of many stretches does not push out its own plans within one run."""

@@ -5,13 +5,13 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 
 from dualnet.backend import Backend, Kernel, Refusal
-from dualnet.discovery import open_backend
+from dualnet.backend.discovery import open_backend
 from dualnet.errors import InputError, UnsupportedError
-from dualnet.graph import Graph, Node, Value
+from dualnet.ir.graph import Graph, Node, Value
 from dualnet.ops.movement import is_structural
 from dualnet.options import Options
 from dualnet.passes.rewrite import Rewriter, rewrite
-from dualnet.tuning import Tuner
+from dualnet.planning.tuning import Tuner
 
 
 @dataclass(frozen=True)

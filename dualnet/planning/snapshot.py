@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
-from dualnet.graph import Graph, Node, Value
+from dualnet.ir.graph import Graph, Node, Value
 
 
 class Snapshot:

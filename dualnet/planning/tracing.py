@@ -8,13 +8,13 @@ from typing import Any
 
 import numpy as np
 
-from dualnet.builder import Builder
-from dualnet.constant import Constant
 from dualnet.errors import DualnetError, ModelError, UnsupportedError
-from dualnet.graph import Graph, Node, Type, Value, evaluate
+from dualnet.ir.constant import Constant
+from dualnet.ir.graph import Graph, Node, Type, Value, evaluate
+from dualnet.ir.program import Block, Branch, Inline, Lower, Program, Statement, needed, rename
+from dualnet.ir.tensor import on_host
 from dualnet.limits import Limits
-from dualnet.program import Block, Branch, Inline, Lower, Program, Statement, needed, rename
-from dualnet.tensor import on_host
+from dualnet.ops.builder import Builder
 
 Live = Mapping[str, Any]
 """Named data between plans. Each is an array, a device array, a constant, a list of those, or None."""

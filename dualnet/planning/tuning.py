@@ -14,14 +14,14 @@ from pathlib import Path
 import numpy as np
 from tqdm import tqdm
 
-from dualnet import cache
 from dualnet.backend import Backend, Device, Executable, Kernel
 from dualnet.errors import BackendError, DualnetWarning, InputError, LimitError
-from dualnet.expr import F16, F64
-from dualnet.graph import Node, Value, evaluate, isolate
+from dualnet.ir.expr import F16, F64
+from dualnet.ir.graph import Node, Value, evaluate, isolate
+from dualnet.ir.tensor import Memory, on_host
 from dualnet.ops.elementwise import unfuse
 from dualnet.options import Options
-from dualnet.tensor import Memory, on_host
+from dualnet.support import cache
 
 FORMAT, VERSION = "dualnet-tuning", 1
 MAX_CANDIDATES = 24

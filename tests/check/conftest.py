@@ -3,8 +3,9 @@ from types import SimpleNamespace
 import pytest
 
 from check.doubles import Double
-from dualnet import cache, discovery
+from dualnet.backend import discovery
 from dualnet.check import record
+from dualnet.support import cache
 
 
 @pytest.fixture(autouse=True)

@@ -8,8 +8,8 @@ import pytest
 from check.doubles import normal
 from dualnet.check.bounds import Arithmetic, enclose
 from dualnet.check.intervals import Interval, enclose_expr
-from dualnet.expr import F32, SCALAR_OPS, call, trace
-from dualnet.graph import Value
+from dualnet.ir.expr import F32, SCALAR_OPS, call, trace
+from dualnet.ir.graph import Value
 from dualnet.ops.matmul import Attention, MatMul
 from dualnet.ops.reduction import Normalize, Reduce, Softmax
 

@@ -9,9 +9,9 @@ import pytest
 
 import dualnet as dn
 from check.zoo import zoo
-from dualnet_cpu import products, sink
 from dualnet_cpu.codegen import native
 from dualnet_cpu.kernels import elementwise, gather, reduction, window
+from dualnet_cpu.kernels.common import products, sink
 
 PRODUCT, LINES, WINDOWS = products.multiply_rows, reduction.reduce_lines, window.narrow_windows
 FAULTS = {  # the step, the compiled function, the function to edit if that is another, and the edit

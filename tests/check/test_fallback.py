@@ -13,8 +13,10 @@ import pytest
 
 import dualnet as dn
 from check.doubles import chain, gain_network, normal
-from dualnet import engine
-from dualnet_opencl import OpenCL, devices, probe, sources
+from dualnet.network import engine
+from dualnet_opencl import OpenCL
+from dualnet_opencl.codegen import sources
+from dualnet_opencl.device import devices, probe
 
 
 @pytest.fixture(autouse=True)

@@ -4,7 +4,7 @@ import pytest
 
 import dualnet as dn
 from check.zoo import zoo
-from dualnet_opencl import sources
+from dualnet_opencl.codegen import sources
 
 IN_CONV = "n.columns == 24"  # three convolutions share the tiled kernel, and this is the middle one
 FAULTS = {

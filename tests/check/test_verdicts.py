@@ -8,7 +8,7 @@ import pytest
 import dualnet as dn
 from check.doubles import chain, changed, normal
 from dualnet.backend import Observation
-from dualnet.expr import call
+from dualnet.ir.expr import call
 from dualnet.ops.elementwise import Fused, unfuse
 from dualnet.ops.reduction import ArgReduce
 from dualnet.reference import _Interpreter

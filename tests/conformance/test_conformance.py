@@ -7,8 +7,7 @@ import numpy as np
 import pytest
 
 import dualnet as dn
-from dualnet import discovery
-from dualnet.backend import Refusal
+from dualnet.backend import Refusal, discovery
 from dualnet.conformance import CASES, check
 from dualnet.conformance.__main__ import main
 from dualnet.conformance.comparison import difference

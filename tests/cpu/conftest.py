@@ -4,7 +4,9 @@ import mmap
 import numpy as np
 import pytest
 
-from dualnet_cpu import Cpu, executable, team_drivers
+from dualnet_cpu import Cpu
+from dualnet_cpu.plan import executable
+from dualnet_cpu.threads import loops
 
 POISON = 0xFF  # as a float it is NaN, so a stray read shows in the result
 GAP = 256
@@ -52,7 +54,7 @@ def guard_regions(monkeypatch):
         for buffer in self.buffers:
             self.space.arena[buffer.offset : buffer.offset + buffer.nbytes] = POISON
         assert (self.space.arena == POISON).all(), "a kernel wrote outside its buffers"
-        spare = self.space.scratch[:, max(self._needs.scratch_bytes, 8) : -team_drivers.CLOCK_BYTES]
+        spare = self.space.scratch[:, max(self._needs.scratch_bytes, 8) : -loops.CLOCK_BYTES]
         assert (spare == POISON).all(), "a kernel wrote beyond its scratch space"
         return outputs
 

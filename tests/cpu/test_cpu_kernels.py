@@ -6,15 +6,16 @@ import numpy as np
 import pytest
 
 import dualnet as dn
-from dualnet import activations
-from dualnet.expr import SCALAR_OPS, call
+from dualnet.ir.expr import SCALAR_OPS, call
+from dualnet.ops import activations
 from dualnet.ops.convolution import Conv, ConvTranspose
 from dualnet.ops.matmul import Attention
 from dualnet.ops.pooling import POOL_MODES, Pool, Resample
 from dualnet.ops.reduction import REDUCE_MODES, ArgReduce, Normalize, Reduce, Softmax
 from dualnet.ops.window import Window
-from dualnet_cpu import Cpu, executable
+from dualnet_cpu import Cpu
 from dualnet_cpu import backend as cpu_backend
+from dualnet_cpu.plan import executable
 from graphs import assert_close, compute, network, random
 
 pytestmark = pytest.mark.usefixtures("guard_regions")

@@ -10,14 +10,14 @@ from pathlib import Path
 import llvmlite.binding as llvm
 import pytest
 
-from dualnet.activations import gelu
-from dualnet.cores import quota_cores
-from dualnet.expr import F32, trace
+from dualnet.ir.expr import F32, trace
+from dualnet.ops.activations import gelu
+from dualnet.support.cores import quota_cores
+from dualnet_cpu.host.target import probe_target
+from dualnet_cpu.kernels.common.sink import Access, Form, private_sink
+from dualnet_cpu.kernels.common.strips import strip, tile_of
 from dualnet_cpu.kernels.elementwise import map_block
 from dualnet_cpu.kernels.winograd import spread_patches
-from dualnet_cpu.machine import probe_target
-from dualnet_cpu.sink import Access, Form, private_sink
-from dualnet_cpu.strips import strip, tile_of
 
 GELU = trace(gelu, [F32])
 

@@ -11,7 +11,8 @@ from unittest import mock
 import numpy as np
 
 import dualnet as dn
-from dualnet import discovery, tuning
+from dualnet.backend import discovery
+from dualnet.planning import tuning
 from dualnet.reference import Reference
 from fuzzing import mutations, onnx_seeds
 from graphs import random
@@ -60,7 +61,7 @@ class Tflite:
 
     @functools.cached_property
     def seeds(self):
-        from tflite_models import cases, test_control_flow, test_larq, test_mediapipe, test_operators, test_weights
+        from frontends.tflite import cases, test_control_flow, test_larq, test_mediapipe, test_operators, test_weights
 
         whole = [
             test_operators.image_network(),

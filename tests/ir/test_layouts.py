@@ -7,7 +7,7 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import dualnet as dn
-from dualnet.layout import DTYPES, PLAIN_FORMATS
+from dualnet.ir.layout import DTYPES, PLAIN_FORMATS
 
 SHAPE, LOWER, UPPER = (2, 3, 4, 5), (1, 0, 2, 1), (0, 2, 1, 3)
 

@@ -63,7 +63,7 @@ def resident_megabytes():
 def start(script, *arguments, **variables):
     """A Python process with `dn`, `np` and this module imported, in which our warnings are errors."""
     prelude = (
-        "import sys, warnings, numpy as np, dualnet as dn\nfrom production import served\n"
+        "import sys, warnings, numpy as np, dualnet as dn\nfrom network import served\n"
         "warnings.simplefilter('error', dn.DualnetWarning)\n"
     )
     paths = [str(Path(__file__).parents[1]), *filter(None, [os.environ.get("PYTHONPATH")])]

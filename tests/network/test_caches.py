@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import dualnet as dn
-from production import served
+from network import served
 
 # The short version compiles one small kernel a process, and the long one a whole network on both backends.
 FULL = """

@@ -8,7 +8,7 @@ from onnx import TensorProto, helper
 
 import dualnet as dn
 from graphs import random
-from production import served
+from network import served
 
 
 def python_calls(function, *arguments):

@@ -8,7 +8,7 @@ import onnx
 import pytest
 
 import dualnet as dn
-from production import served
+from network import served
 
 needs_fork = pytest.mark.skipif(not hasattr(os, "fork"), reason="this platform cannot fork")
 

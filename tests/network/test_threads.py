@@ -10,8 +10,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import dualnet as dn
-from dualnet import runner
-from production import served
+from dualnet.planning import runner
+from network import served
 
 CALLS = {"cpu": 10_000, "opencl": 1_000} if served.FULL_SIZE else {"cpu": 800, "opencl": 120}
 needs_proc = pytest.mark.skipif(not os.path.exists("/proc/self/statm"), reason="it reads memory use from /proc")

@@ -8,15 +8,16 @@ from unittest import mock
 
 import numpy as np
 
-from dualnet import activations
 from dualnet.backend import Refusal
-from dualnet.expr import call
+from dualnet.ir.expr import call
+from dualnet.ops import activations
 from dualnet.ops.convolution import Conv, ConvTranspose
 from dualnet.ops.matmul import Attention, MatMul
 from dualnet.ops.pooling import Pool, Resample
 from dualnet.ops.reduction import ArgReduce, Normalize, Reduce, Softmax
 from dualnet.ops.window import Window
-from dualnet_opencl import OpenCL, devices
+from dualnet_opencl import OpenCL
+from dualnet_opencl.device import devices
 from graphs import assert_close, network, random
 
 

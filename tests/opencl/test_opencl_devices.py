@@ -8,7 +8,7 @@ from dataclasses import replace
 import pytest
 
 import dualnet as dn
-from dualnet_opencl import devices
+from dualnet_opencl.device import devices
 
 OPEN = """
 import dualnet as dn

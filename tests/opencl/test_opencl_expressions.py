@@ -3,8 +3,8 @@
 import numpy as np
 import pytest
 
-from dualnet.expr import SCALAR_OPS, call, convert, where
-from dualnet.layout import DTYPES
+from dualnet.ir.expr import SCALAR_OPS, call, convert, where
+from dualnet.ir.layout import DTYPES
 from graphs import compute
 
 FLOATS = [0, -0.0, 1, -1, 0.5, -0.5, 1.5, 2.5, -2.5, 0.3, 7, -90, 90, 1e-20, 65519, 65520, 3e9, -1e19, 2e19]

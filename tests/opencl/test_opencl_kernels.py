@@ -8,11 +8,11 @@ from dualnet.ops.convolution import Conv
 from dualnet.ops.matmul import Attention, MatMul
 from dualnet.ops.pooling import Pool
 from dualnet.ops.reduction import ArgReduce, Normalize, Reduce, Softmax
-from dualnet_opencl import hopper
+from dualnet_opencl.device import hopper
+from dualnet_opencl.driver.programs import Programs
 from dualnet_opencl.kernels import products
-from dualnet_opencl.programs import Programs
 from graphs import assert_close, compute, network, random
-from opencl_cases import CASES, Case, as_a_gpu, check, conv, offered, window
+from opencl.cases import CASES, Case, as_a_gpu, check, conv, offered, window
 
 IN_HALVES = [
     *("conv", "conv_odd_everything", "conv_stem", "conv_stem_odd_stride", "conv_groups", "conv_in_a_concatenation"),

@@ -10,15 +10,17 @@ import numpy as np
 import pytest
 
 import dualnet as dn
-from dualnet import cache
+from dualnet.backend.strides import Buffer, View
 from dualnet.ops.matmul import Attention, MatMul
 from dualnet.ops.reduction import Normalize
 from dualnet.options import Options
-from dualnet.strides import Buffer, View
-from dualnet_opencl import OpenCL, native, programs, sources
+from dualnet.support import cache
+from dualnet_opencl import OpenCL
+from dualnet_opencl.codegen import sources
+from dualnet_opencl.driver import native, programs
 from dualnet_opencl.kernels.elementwise import copy_launch
 from graphs import assert_close, network, program, random
-from opencl_cases import CASES, as_a_gpu, check
+from opencl.cases import CASES, as_a_gpu, check
 
 WEIGHTS = [random((32, 32), seed=seed) / 6 for seed in range(2)]
 

@@ -6,9 +6,10 @@ import pytest
 
 import dualnet as dn
 from dualnet.options import STORAGES
-from dualnet_opencl import executable, runtime
+from dualnet_opencl.driver import runtime
+from dualnet_opencl.plan import executable
 from graphs import network, random
-from opencl_cases import CASES, as_a_gpu, check, dense, offered
+from opencl.cases import CASES, as_a_gpu, check, dense, offered
 
 IMAGES = STORAGES[1:]
 IN_IMAGES = ["conv", "dense_odd", "dense_one_row", "depthwise_strided", "conv_narrow_groups", "max_pool", "broadcast"]

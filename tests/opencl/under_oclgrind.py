@@ -6,8 +6,10 @@ import pytest
 
 from dualnet import conformance
 from dualnet.options import STORAGES
-from dualnet_opencl import OpenCL, executable, sources
-from opencl_cases import CASES, as_a_gpu, check, conv, dense, offered, window
+from dualnet_opencl import OpenCL
+from dualnet_opencl.codegen import sources
+from dualnet_opencl.plan import executable
+from opencl.cases import CASES, as_a_gpu, check, conv, dense, offered, window
 
 FAULTS = {  # the result of "broadcast" has 210 elements
     "write": ("broadcast", "finish(row, column);", "finish(row, column); if (!row && !column) output[210] = 0;"),
@@ -56,7 +58,7 @@ if __name__ == "__main__":
     assert "Oclgrind" in device.name, device
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(executable, "assign_offsets", own_buffers)
-        patch.setattr("dualnet_opencl.runtime.Runtime._spare_size", lambda self, nbytes: max(nbytes, 1))
+        patch.setattr("dualnet_opencl.driver.runtime.Runtime._spare_size", lambda self, nbytes: max(nbytes, 1))
         if what in FAULTS:
             name, right, wrong = FAULTS[what]
             patch.setattr(sources, "read", lambda file, read=sources.read: read(file).replace(right, wrong))

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import dualnet as dn
-from dualnet import activations
+from dualnet.ops import activations
 from dualnet.ops.convolution import Conv, ConvTranspose
 from dualnet.ops.reduction import Normalize, Softmax
 from dualnet.ops.window import Window

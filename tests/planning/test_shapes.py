@@ -6,10 +6,10 @@ import weakref
 import numpy as np
 import pytest
 
-from dualnet import runner
-from dualnet.constant import Constant
+from dualnet.ir.constant import Constant
+from dualnet.planning import runner
+from frontends.onnx.build import declare, graph, ints, load, model, node, single
 from graphs import assert_close, random
-from onnx_models.build import declare, graph, ints, load, model, node, single
 
 W = random((24, 24)) / 5
 

@@ -8,15 +8,15 @@ import pytest
 
 import dualnet as dn
 import dualnet_opencl
-from dualnet import discovery, tuning
-from dualnet.backend import Kernel
-from dualnet.builder import Builder
-from dualnet.graph import Value
+from dualnet.backend import Kernel, discovery
+from dualnet.ir.graph import Value
+from dualnet.ops.builder import Builder
 from dualnet.ops.matmul import MatMul
 from dualnet.options import Options
+from dualnet.planning import tuning
 from dualnet.reference import Reference
 from graphs import network, random
-from opencl_cases import CASES, check
+from opencl.cases import CASES, check
 
 X = random((3, 4))
 

@@ -6,8 +6,8 @@ from collections import deque
 import numpy as np
 
 import dualnet as dn
-from dualnet.layout import DTYPES
-from primitives.vectors import VECTORS
+from dualnet.ir.layout import DTYPES
+from frontends.topology.vectors import VECTORS
 from random_graphs.recipe import Layer, Recipe, Ref, source
 
 _RULES = VECTORS["topology_generator"]

@@ -6,10 +6,10 @@ from contextlib import suppress
 import numpy as np
 
 import dualnet as dn
-from dualnet.expr import convert
-from dualnet.layout import DTYPES, PACKED_FEATURES, PLAIN_FORMATS
-from dualnet.topology.layers import POOLING_MODES
-from dualnet.topology.pointwise import ACTIVATIONS, ELTWISE_MODES
+from dualnet.frontends.topology.layers import POOLING_MODES
+from dualnet.frontends.topology.pointwise import ACTIVATIONS, ELTWISE_MODES
+from dualnet.ir.expr import convert
+from dualnet.ir.layout import DTYPES, PACKED_FEATURES, PLAIN_FORMATS
 from random_graphs.expectation import Unstable, expect
 from random_graphs.recipe import Layer, Recipe, Ref, source
 

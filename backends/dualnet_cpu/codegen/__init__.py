@@ -1,1 +1,1 @@
-"""From Python functions to machine code: numba for drivers, and explicit vectors over llvmlite for routines."""
+"""From Python to machine code: numba for outer loops, and explicit vectors for routines. It may use `host`."""

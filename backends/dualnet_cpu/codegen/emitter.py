@@ -10,10 +10,10 @@ from typing import Any
 import numpy as np
 from llvmlite import ir
 
-from dualnet.expr import BOOL, F16, I32, I64
+from dualnet.ir.expr import BOOL, F16, I32, I64
 from dualnet_cpu.codegen.halves import U16, narrow, widen
 from dualnet_cpu.codegen.vectors import Vec, llvm_type
-from dualnet_cpu.machine import Target
+from dualnet_cpu.host.target import Target
 
 U8 = np.dtype("uint8")
 _POINTER = ir.PointerType()

@@ -9,7 +9,7 @@ import math
 import operator
 from collections.abc import Callable, Sequence
 
-from dualnet.expr import F32, Expr
+from dualnet.ir.expr import F32, Expr
 from dualnet_cpu.codegen import functions
 from dualnet_cpu.codegen.emitter import Emitter
 from dualnet_cpu.codegen.halves import narrow, widen

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
-from dualnet.expr import F32, I32
+from dualnet.ir.expr import F32, I32
 from dualnet_cpu.codegen.vectors import Vec
 
 # Coefficients are minimax fits, from the lowest power up.

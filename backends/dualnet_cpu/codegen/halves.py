@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from dualnet.expr import F16, F32, I32
+from dualnet.ir.expr import F16, F32, I32
 from dualnet_cpu.codegen.vectors import Vec
 
 U16 = np.dtype("uint16")

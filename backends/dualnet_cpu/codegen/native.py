@@ -1,4 +1,4 @@
-"""Drivers and routines: compiled once, kept as object code in the disk cache, and loaded without numba."""
+"""Outer loops and routines: compiled once, kept as object code in the disk cache, and loaded without numba."""
 
 from __future__ import annotations
 
@@ -13,9 +13,9 @@ from typing import Any
 import llvmlite
 import llvmlite.binding as llvm
 
-from dualnet import cache as disk
+from dualnet.support import cache as disk
 from dualnet_cpu.codegen.emitter import Emitter
-from dualnet_cpu.machine import Target, host_target
+from dualnet_cpu.host.target import Target, host_target
 
 _compiling = threading.RLock()
 os.register_at_fork(before=_compiling.acquire, after_in_parent=_compiling.release, after_in_child=_compiling.release)

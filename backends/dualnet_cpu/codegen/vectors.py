@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from llvmlite import ir
 
-from dualnet.expr import BOOL, I32
+from dualnet.ir.expr import BOOL, I32
 
 if TYPE_CHECKING:
     from dualnet_cpu.codegen.emitter import Emitter

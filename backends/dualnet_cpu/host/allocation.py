@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from dualnet.integers import round_up
+from dualnet.support.integers import round_up
 
 CACHE_LINE = 64
 _HUGE_PAGE = 2 << 20

@@ -11,8 +11,8 @@ from functools import cache
 import llvmlite.binding as llvm
 import numpy as np
 
-from dualnet.cores import system_text
 from dualnet.errors import BackendError
+from dualnet.support.cores import system_text
 
 _PROBE = """
 define void @probe(ptr %floats, ptr %halves, ptr %words) {

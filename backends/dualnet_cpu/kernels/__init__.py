@@ -1,1 +1,1 @@
-"""One module for each family of kernels. The docstring of `dualnet_cpu` says how to add one."""
+"""The kernel families, a module or a folder each. They may use `codegen` and `host`, and know nothing of threads."""

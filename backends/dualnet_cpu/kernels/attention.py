@@ -10,22 +10,22 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from dualnet.expr import F32, compute_dtype
-from dualnet.graph import Node
-from dualnet.integers import ceil_div, round_up
+from dualnet.backend.strides import Arrangement, View
+from dualnet.ir.expr import F32, compute_dtype
+from dualnet.ir.graph import Node
 from dualnet.ops.elementwise import unfuse
 from dualnet.ops.matmul import Attention
 from dualnet.schedule import Task
-from dualnet.strides import Arrangement, View
-from dualnet_cpu.allocation import CACHE_LINE
+from dualnet.support.integers import ceil_div, round_up
 from dualnet_cpu.codegen.emitter import Emitter
 from dualnet_cpu.codegen.functions import exp_of_negative
 from dualnet_cpu.codegen.native import driver, routine
 from dualnet_cpu.codegen.primitives import call, load, read, store
-from dualnet_cpu.families import family
-from dualnet_cpu.launch import MAX_JOBS, CpuKernel, Launch, Machine, job_count
-from dualnet_cpu.sink import private_sink, sink_of
-from dualnet_cpu.strips import Tile, pack_panel, ranked_tiles, strip
+from dualnet_cpu.host.allocation import CACHE_LINE
+from dualnet_cpu.kernels.common.families import family
+from dualnet_cpu.kernels.common.launch import MAX_JOBS, CpuKernel, Launch, Machine, job_count
+from dualnet_cpu.kernels.common.sink import private_sink, sink_of
+from dualnet_cpu.kernels.common.strips import Tile, pack_panel, ranked_tiles, strip
 
 _BLOCK_ROWS = 48
 _TYPICAL_KEYS = 384  # stands in for the length, so that the tile does not change with it

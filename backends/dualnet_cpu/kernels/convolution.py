@@ -7,18 +7,18 @@ from functools import partial
 
 import numpy as np
 
-from dualnet.graph import Node
-from dualnet.layout import DTYPE_NAMES
+from dualnet.backend.strides import CHANNELS_LAST, Arrangement, View
+from dualnet.ir.graph import Node
+from dualnet.ir.layout import DTYPE_NAMES
 from dualnet.ops.convolution import Conv
 from dualnet.ops.elementwise import unfuse
 from dualnet.ops.window import Window, is_planar
 from dualnet.schedule import Task
-from dualnet.strides import CHANNELS_LAST, Arrangement, View
-from dualnet_cpu.families import family
-from dualnet_cpu.launch import CpuKernel, Launch, Lines, Machine
-from dualnet_cpu.products import Band, Left, Right, Rows, multiply, multiply_lines, packed
-from dualnet_cpu.sink import Sink, sink_of
-from dualnet_cpu.strips import Tile, ranked_tiles
+from dualnet_cpu.kernels.common.families import family
+from dualnet_cpu.kernels.common.launch import CpuKernel, Launch, Lines, Machine
+from dualnet_cpu.kernels.common.products import Band, Left, Right, Rows, multiply, multiply_lines, packed
+from dualnet_cpu.kernels.common.sink import Sink, sink_of
+from dualnet_cpu.kernels.common.strips import Tile, ranked_tiles
 
 _FEW_CHANNELS = 4  # an image of so few, as a network's input is, is read in whatever order it lies
 

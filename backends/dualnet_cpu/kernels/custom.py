@@ -9,12 +9,12 @@ from weakref import WeakKeyDictionary
 import numpy as np
 
 from dualnet.backend import Refusal
-from dualnet.custom import Custom, CustomOp
-from dualnet.graph import Node
+from dualnet.backend.strides import Arrangement
+from dualnet.ir.graph import Node
+from dualnet.ops.custom import Custom, CustomOp
 from dualnet.schedule import Task
-from dualnet.strides import Arrangement
-from dualnet_cpu.families import family
-from dualnet_cpu.launch import CpuKernel, HostLaunch, Machine
+from dualnet_cpu.kernels.common.families import family
+from dualnet_cpu.kernels.common.launch import CpuKernel, HostLaunch, Machine
 
 _dispatchers: WeakKeyDictionary[CustomOp, Any] = WeakKeyDictionary()
 

@@ -4,17 +4,17 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from dualnet.graph import Node
-from dualnet.integers import ceil_div
+from dualnet.backend.strides import order_of
+from dualnet.ir.graph import Node
 from dualnet.ops.elementwise import Map
 from dualnet.schedule import Task
-from dualnet.strides import order_of
+from dualnet.support.integers import ceil_div
 from dualnet_cpu.codegen.emitter import Emitter
 from dualnet_cpu.codegen.native import routine
-from dualnet_cpu.families import family
-from dualnet_cpu.launch import CpuKernel, Launch, Machine
-from dualnet_cpu.sink import Form, Loop, loops, make_sink, runs
-from dualnet_cpu.sweep import block_of, sweep
+from dualnet_cpu.kernels.common.families import family
+from dualnet_cpu.kernels.common.launch import CpuKernel, Launch, Machine
+from dualnet_cpu.kernels.common.sink import Form, Loop, loops, make_sink, runs
+from dualnet_cpu.kernels.common.sweep import block_of, sweep
 
 _STRIDED_BAND = 32  # so many columns at a time, while the cache lines that they stride over last for the next rows
 

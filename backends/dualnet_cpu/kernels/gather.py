@@ -6,14 +6,14 @@ import math
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from dualnet.graph import Node
+from dualnet.backend.strides import Arrangement
+from dualnet.ir.graph import Node
 from dualnet.ops.movement import Gather, out_of_range
 from dualnet.schedule import Task
-from dualnet.strides import Arrangement
 from dualnet_cpu.codegen.native import driver
 from dualnet_cpu.codegen.primitives import copy, load, load_int32, read
-from dualnet_cpu.families import family
-from dualnet_cpu.launch import CpuKernel, Launch, Machine, job_count
+from dualnet_cpu.kernels.common.families import family
+from dualnet_cpu.kernels.common.launch import CpuKernel, Launch, Machine, job_count
 
 
 class _Gather(NamedTuple):

@@ -8,17 +8,17 @@ from functools import cache, partial
 
 import numpy as np
 
-from dualnet.graph import Node
-from dualnet.layout import DTYPE_NAMES
+from dualnet.backend.strides import Arrangement, View, dense_strides
+from dualnet.ir.graph import Node
+from dualnet.ir.layout import DTYPE_NAMES
 from dualnet.ops.elementwise import unfuse
 from dualnet.ops.matmul import MatMul
 from dualnet.schedule import Task
-from dualnet.strides import Arrangement, View, dense_strides
-from dualnet_cpu.families import family
-from dualnet_cpu.launch import MAX_JOBS, CpuKernel, Launch, Machine
-from dualnet_cpu.products import Left, Right, Rows, multiply, packed
-from dualnet_cpu.sink import sink_of
-from dualnet_cpu.strips import Tile, ranked_tiles
+from dualnet_cpu.kernels.common.families import family
+from dualnet_cpu.kernels.common.launch import MAX_JOBS, CpuKernel, Launch, Machine
+from dualnet_cpu.kernels.common.products import Left, Right, Rows, multiply, packed
+from dualnet_cpu.kernels.common.sink import sink_of
+from dualnet_cpu.kernels.common.strips import Tile, ranked_tiles
 
 _TYPICAL_SIZE = 384  # stands in for the width of a live matrix, so that the tile does not change with it
 

@@ -9,17 +9,17 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from dualnet.expr import F32, I32, I64
-from dualnet.graph import Node
+from dualnet.backend.strides import Arrangement
+from dualnet.ir.expr import F32, I32, I64
+from dualnet.ir.graph import Node
 from dualnet.ops.proposal import SelectBoxes
 from dualnet.schedule import Task
-from dualnet.strides import Arrangement
 from dualnet_cpu.codegen.emitter import Emitter
 from dualnet_cpu.codegen.native import routine
 from dualnet_cpu.codegen.vectors import Vec
-from dualnet_cpu.families import family
-from dualnet_cpu.launch import CpuKernel, Launch, Machine
-from dualnet_cpu.sweep import block_of, sweep
+from dualnet_cpu.kernels.common.families import family
+from dualnet_cpu.kernels.common.launch import CpuKernel, Launch, Machine
+from dualnet_cpu.kernels.common.sweep import block_of, sweep
 
 _LOW_WORD = 0xFFFFFFFF
 

@@ -10,22 +10,22 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from dualnet.expr import F32, F64, I64, compute_dtype
-from dualnet.graph import Node
+from dualnet.backend.strides import order_of
+from dualnet.ir.expr import F32, F64, I64, compute_dtype
+from dualnet.ir.graph import Node
 from dualnet.ops.elementwise import unfuse
 from dualnet.ops.pooling import lowest
 from dualnet.ops.reduction import ArgReduce, AxisOp, Normalize, Reduce, Softmax
 from dualnet.schedule import Task
-from dualnet.strides import order_of
 from dualnet_cpu.codegen.emitter import Emitter
 from dualnet_cpu.codegen.expressions import from_libm, maximum, minimum
 from dualnet_cpu.codegen.functions import exp_of_negative
 from dualnet_cpu.codegen.native import routine
 from dualnet_cpu.codegen.vectors import Vec
-from dualnet_cpu.families import family
-from dualnet_cpu.launch import CpuKernel, Launch, Machine
-from dualnet_cpu.sink import Cursor, Form, epilogue_of, locate, loops, make_sink, runs
-from dualnet_cpu.sweep import block_of, sweep
+from dualnet_cpu.kernels.common.families import family
+from dualnet_cpu.kernels.common.launch import CpuKernel, Launch, Machine
+from dualnet_cpu.kernels.common.sink import Cursor, Form, epilogue_of, locate, loops, make_sink, runs
+from dualnet_cpu.kernels.common.sweep import block_of, sweep
 
 Combine = Callable[[Vec, Vec], Vec]
 _CHAINS = 2  # vectors that are summed side by side

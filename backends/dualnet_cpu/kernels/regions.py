@@ -8,20 +8,20 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from dualnet.expr import F64, I32, I64, compute_dtype
-from dualnet.graph import Node
+from dualnet.backend.strides import CHANNELS_LAST, Arrangement
+from dualnet.ir.expr import F64, I32, I64, compute_dtype
+from dualnet.ir.graph import Node
 from dualnet.ops.elementwise import unfuse
 from dualnet.ops.regions import PoolBins
 from dualnet.schedule import Task
-from dualnet.strides import CHANNELS_LAST, Arrangement
 from dualnet_cpu.codegen.emitter import Emitter
 from dualnet_cpu.codegen.expressions import maximum
 from dualnet_cpu.codegen.native import routine
 from dualnet_cpu.codegen.vectors import Vec
-from dualnet_cpu.families import family
-from dualnet_cpu.launch import CpuKernel, Launch, Machine, fitting_lanes
-from dualnet_cpu.sink import Form, locate, sink_of
-from dualnet_cpu.sweep import block_of, sweep
+from dualnet_cpu.kernels.common.families import family
+from dualnet_cpu.kernels.common.launch import CpuKernel, Launch, Machine, fitting_lanes
+from dualnet_cpu.kernels.common.sink import Form, locate, sink_of
+from dualnet_cpu.kernels.common.sweep import block_of, sweep
 
 
 class _Side(NamedTuple):

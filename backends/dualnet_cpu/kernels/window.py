@@ -9,24 +9,24 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from dualnet.expr import BOOL, I64, compute_dtype
-from dualnet.graph import Node
-from dualnet.integers import ceil_div, round_up
+from dualnet.backend.strides import CHANNELS_LAST, Arrangement
+from dualnet.ir.expr import BOOL, I64, compute_dtype
+from dualnet.ir.graph import Node
 from dualnet.ops.convolution import Conv
 from dualnet.ops.elementwise import unfuse
 from dualnet.ops.pooling import Pool, lowest
 from dualnet.ops.window import is_planar
 from dualnet.schedule import Task
-from dualnet.strides import CHANNELS_LAST, Arrangement
-from dualnet_cpu.allocation import aligned_zeros
+from dualnet.support.integers import ceil_div, round_up
 from dualnet_cpu.codegen.emitter import Emitter
 from dualnet_cpu.codegen.expressions import maximum
 from dualnet_cpu.codegen.native import routine
 from dualnet_cpu.codegen.vectors import Vec
-from dualnet_cpu.families import family
-from dualnet_cpu.launch import CpuKernel, Launch, Lines, Machine, fitting_lanes
-from dualnet_cpu.sink import Cursor, Form, locate, sink_of
-from dualnet_cpu.sweep import Block, block_of, sweep
+from dualnet_cpu.host.allocation import aligned_zeros
+from dualnet_cpu.kernels.common.families import family
+from dualnet_cpu.kernels.common.launch import CpuKernel, Launch, Lines, Machine, fitting_lanes
+from dualnet_cpu.kernels.common.sink import Cursor, Form, locate, sink_of
+from dualnet_cpu.kernels.common.sweep import Block, block_of, sweep
 
 _PIXELS = 8  # a tile's outputs along a line, which share their inputs
 _WIDEST_UNROLLED = 7

@@ -14,24 +14,24 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from dualnet.expr import F32
-from dualnet.graph import Node, Shape
-from dualnet.integers import ceil_div, round_up
+from dualnet.backend.strides import CHANNELS_LAST
+from dualnet.ir.expr import F32
+from dualnet.ir.graph import Node, Shape
 from dualnet.ops.convolution import Conv
 from dualnet.ops.elementwise import unfuse
 from dualnet.schedule import Task
-from dualnet.strides import CHANNELS_LAST
-from dualnet_cpu.allocation import CACHE_LINE, Slabs, aligned_zeros
+from dualnet.support.integers import ceil_div, round_up
 from dualnet_cpu.codegen.emitter import Emitter
 from dualnet_cpu.codegen.native import driver, routine
 from dualnet_cpu.codegen.primitives import call, load, read, store
 from dualnet_cpu.codegen.vectors import Vec
-from dualnet_cpu.families import family
-from dualnet_cpu.launch import MAX_JOBS, CpuKernel, Launch, Machine, job_count
-from dualnet_cpu.machine import Target
-from dualnet_cpu.sink import Form, locate, private_sink, sink_of
-from dualnet_cpu.strips import Tile, ranked_tiles, strip
-from dualnet_cpu.sweep import block_of, sweep
+from dualnet_cpu.host.allocation import CACHE_LINE, Slabs, aligned_zeros
+from dualnet_cpu.host.target import Target
+from dualnet_cpu.kernels.common.families import family
+from dualnet_cpu.kernels.common.launch import MAX_JOBS, CpuKernel, Launch, Machine, job_count
+from dualnet_cpu.kernels.common.sink import Form, locate, private_sink, sink_of
+from dualnet_cpu.kernels.common.strips import Tile, ranked_tiles, strip
+from dualnet_cpu.kernels.common.sweep import block_of, sweep
 
 # For each size of output patch, the positive interpolation points; 0, their negatives and infinity join them.
 # F(4x4) rounds about half as much with these as with the usual 1 and 2.

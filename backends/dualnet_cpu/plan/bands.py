@@ -9,18 +9,18 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
-from dualnet.graph import Graph, Node, Value
-from dualnet.integers import ceil_div, round_up
+from dualnet.backend.strides import View, dense_strides
+from dualnet.ir.graph import Graph, Node, Value
 from dualnet.ops.convolution import Conv
 from dualnet.ops.elementwise import unfuse
 from dualnet.ops.pooling import Pool
 from dualnet.ops.window import Window, is_planar
 from dualnet.schedule import Task
-from dualnet.strides import View, dense_strides
-from dualnet_cpu.allocation import CACHE_LINE
+from dualnet.support.integers import ceil_div, round_up
 from dualnet_cpu.codegen.native import driver
 from dualnet_cpu.codegen.primitives import call, copy, load, read, store
-from dualnet_cpu.launch import CpuKernel, Launch, Machine, job_count
+from dualnet_cpu.host.allocation import CACHE_LINE
+from dualnet_cpu.kernels.common.launch import CpuKernel, Launch, Machine, job_count
 
 _LONGEST_CHAIN = 4  # each window adds lines that two threads both compute
 _FEWEST_LINES_A_THREAD = 7

@@ -12,20 +12,20 @@ import numpy as np
 from tqdm import tqdm
 
 from dualnet.backend import Executable, Observation
+from dualnet.backend.strides import View
 from dualnet.errors import BackendError
-from dualnet.graph import Graph
+from dualnet.ir.graph import Graph
+from dualnet.ir.tensor import Memory
 from dualnet.memory import assign_offsets
 from dualnet.schedule import Schedule
-from dualnet.strides import View
-from dualnet.tensor import Memory
-from dualnet_cpu import team_drivers
-from dualnet_cpu.allocation import CACHE_LINE
-from dualnet_cpu.bands import chain_launch, find_chains
-from dualnet_cpu.launch import MAX_JOBS, CpuKernel, HostLaunch, Launch, Machine
-from dualnet_cpu.linker import FIRST_TENSOR, Linker
-from dualnet_cpu.team import TEAM, callable_from_python
-from dualnet_cpu.team_drivers import CANCEL, PAUSED, RESUME, START, Stretch
-from dualnet_cpu.workspace import Needs, Workspace, Workspaces
+from dualnet_cpu.host.allocation import CACHE_LINE
+from dualnet_cpu.kernels.common.launch import MAX_JOBS, CpuKernel, HostLaunch, Launch, Machine
+from dualnet_cpu.plan.bands import chain_launch, find_chains
+from dualnet_cpu.plan.linker import FIRST_TENSOR, Linker
+from dualnet_cpu.plan.workspace import Needs, Workspace, Workspaces
+from dualnet_cpu.threads import loops
+from dualnet_cpu.threads.loops import CANCEL, PAUSED, RESUME, START, Stretch
+from dualnet_cpu.threads.team import TEAM, callable_from_python
 
 
 class _Part(NamedTuple):
@@ -61,7 +61,7 @@ class CpuExecutable(Executable):
         bases = FIRST_TENSOR + len(graph.inputs) + len(graph.outputs)
         self._needs = Needs(self.arena_bytes, scratch_bytes, len(self._template), bases)
         self._parts = self._cut(shipped)
-        self._lead = callable_from_python(team_drivers.lead)
+        self._lead = callable_from_python(loops.lead)
         TEAM.provide(workspaces.owner, self._seats - 1)
 
     def _add_banded(self, chains: Mapping[int, range]) -> range:

@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from dualnet.constant import Constant, WeightStore
-from dualnet.strides import Buffer, View
-from dualnet_cpu.allocation import aligned_zeros
+from dualnet.backend.strides import Buffer, View
+from dualnet.ir.constant import Constant, WeightStore
+from dualnet_cpu.host.allocation import aligned_zeros
 
 ABSOLUTE, WORDS, ARENA, FIRST_TENSOR = range(4)
 """The slots of a run's base addresses: 0, the words themselves, the arena, then each input and each output."""

@@ -7,15 +7,15 @@ from functools import reduce
 
 import numpy as np
 
-from dualnet.expr import F32
-from dualnet.graph import Graph, Node, Op
+from dualnet.ir.expr import F32
+from dualnet.ir.graph import Graph, Node, Op
 from dualnet.schedule import Schedule, Task
 from dualnet_cpu.codegen.emitter import Emitter
 from dualnet_cpu.codegen.native import routine
-from dualnet_cpu.executable import CpuExecutable
-from dualnet_cpu.launch import CpuKernel, Launch, Machine
-from dualnet_cpu.sweep import block_of, sweep
-from dualnet_cpu.workspace import Workspaces
+from dualnet_cpu.kernels.common.launch import CpuKernel, Launch, Machine
+from dualnet_cpu.kernels.common.sweep import block_of, sweep
+from dualnet_cpu.plan.executable import CpuExecutable
+from dualnet_cpu.plan.workspace import Workspaces
 
 _CHAINS = 12  # enough to fill two FMA units of any latency
 _ROUNDS = 1 << 21

@@ -8,11 +8,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from dualnet.integers import round_up
-from dualnet_cpu.allocation import aligned_zeros
-from dualnet_cpu.linker import ARENA, WORDS
-from dualnet_cpu.team import TEAM
-from dualnet_cpu.team_drivers import CLAIMS, LINE, Desk
+from dualnet.support.integers import round_up
+from dualnet_cpu.host.allocation import aligned_zeros
+from dualnet_cpu.plan.linker import ARENA, WORDS
+from dualnet_cpu.threads.loops import CLAIMS, LINE, Desk
+from dualnet_cpu.threads.team import TEAM
 
 _PAGE = 4096
 _KEPT = 16

@@ -12,10 +12,10 @@ from typing import Any
 
 import numpy as np
 
-from dualnet_cpu import team_drivers
-from dualnet_cpu.allocation import aligned_zeros
 from dualnet_cpu.codegen.native import driver
-from dualnet_cpu.team_drivers import LINE, LOCK, Pool
+from dualnet_cpu.host.allocation import aligned_zeros
+from dualnet_cpu.threads import loops
+from dualnet_cpu.threads.loops import LINE, LOCK, Pool
 
 _MAX_HELPERS = 1024
 _PATIENCE_SECONDS = 0.2
@@ -73,16 +73,16 @@ class _Team:
     def _describe_system(self) -> None:
         libc, python = ctypes.CDLL(None), ctypes.pythonapi
         functions = libc.clock_gettime, libc.sched_yield, python.PyThread_acquire_lock, python.PyThread_release_lock
-        work = team_drivers.work.address()
+        work = loops.work.address()
         self._pool[:] = Pool(0, self._mailboxes.ctypes.data, work, time.CLOCK_MONOTONIC, *map(_address, functions))
 
     def _hire(self) -> bool:
         mailbox = self._mailboxes[len(self._threads)]
         lock = mailbox[LOCK // 8] or _held_lock()
         mailbox[1:] = 0
-        mailbox[LOCK // 8], mailbox[0] = lock, team_drivers.IDLE
-        serve = callable_from_python(team_drivers.serve)
-        self._dismiss = callable_from_python(team_drivers.dismiss)
+        mailbox[LOCK // 8], mailbox[0] = lock, loops.IDLE
+        serve = callable_from_python(loops.serve)
+        self._dismiss = callable_from_python(loops.dismiss)
         thread = threading.Thread(target=serve, args=(self.address, mailbox.ctypes.data), name="dualnet", daemon=True)
         try:
             thread.start()

@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from dualnet.expr import F16
-from dualnet_opencl.expressions import c_type
+from dualnet.ir.expr import F16
+from dualnet_opencl.codegen.expressions import c_type
 
 _IMAGE_COORDINATES = {
     "image_buffer": "at",

@@ -6,7 +6,7 @@ from functools import lru_cache
 
 import numpy as np
 
-from dualnet.expr import BOOL, F32, Expr, Instruction, compute_dtype
+from dualnet.ir.expr import BOOL, F32, Expr, Instruction, compute_dtype
 
 _INTEGERS = {1: "char", 2: "short", 4: "int", 8: "long"}
 _FLOATS = {2: "half", 4: "float", 8: "double"}

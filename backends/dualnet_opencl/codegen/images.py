@@ -5,11 +5,11 @@ from __future__ import annotations
 import math
 from typing import NamedTuple
 
-from dualnet.expr import F16, F32
-from dualnet.graph import Shape, Value
-from dualnet.integers import ceil_div
-from dualnet.strides import Arrangement, Strides
-from dualnet_opencl.target import Target
+from dualnet.backend.strides import Arrangement, Strides
+from dualnet.ir.expr import F16, F32
+from dualnet.ir.graph import Shape, Value
+from dualnet.support.integers import ceil_div
+from dualnet_opencl.device.target import Target
 
 IMAGE_TYPES = {
     "image_buffer": "image1d_buffer_t",

@@ -10,16 +10,16 @@ from dataclasses import replace
 
 import numpy as np
 
+from dualnet.backend.strides import View, coalesce
 from dualnet.errors import DualnetError, UnsupportedError
-from dualnet.expr import F16
-from dualnet.integers import ceil_div
-from dualnet.strides import View, coalesce
-from dualnet_opencl import sources
-from dualnet_opencl.accessors import Access, accessor, coordinates, finisher
-from dualnet_opencl.expressions import c_type, literal_words, render, stored_type
-from dualnet_opencl.images import IMAGE_TYPES, geometry
-from dualnet_opencl.target import Target
-from dualnet_opencl.tensors import Result
+from dualnet.ir.expr import F16
+from dualnet.support.integers import ceil_div
+from dualnet_opencl.codegen import sources
+from dualnet_opencl.codegen.accessors import Access, accessor, coordinates, finisher
+from dualnet_opencl.codegen.expressions import c_type, literal_words, render, stored_type
+from dualnet_opencl.codegen.images import IMAGE_TYPES, geometry
+from dualnet_opencl.codegen.tensors import Result
+from dualnet_opencl.device.target import Target
 
 MAX_ELEMENTS = (1 << 31) - (1 << 16)
 """Kernels index with `int`, and round their sizes up to whole tiles."""
@@ -30,7 +30,7 @@ Groups = Sequence[Iterable[int]]
 
 
 class Launch:
-    """Builds what goes in front of `kernels/NAME.cl`, whose kernel is declared as `KERNEL(NAME)`.
+    """Builds what goes in front of `NAME.cl`, whose kernel is declared as `KERNEL(NAME)`.
 
     Whatever is defined makes a program of its own, so anything that follows the input's shape belongs in `sizes`.
     A helper function takes `PARAMETERS` and is called with `ARGUMENTS` to see what the kernel sees.

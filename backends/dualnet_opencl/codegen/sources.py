@@ -6,11 +6,11 @@ import re
 from functools import cache
 from pathlib import Path
 
-_FOLDER = Path(__file__).with_name("kernels")
+_FILES = {path.stem: path for path in Path(__file__).parents[1].rglob("*.cl")}
 _INCLUDE = re.compile(r'^#include "(\w+)\.cl"$', re.MULTILINE)
 
 
 @cache
 def read(name: str) -> str:
-    """The text of `kernels/NAME.cl` with the files that it includes, so that a cache key covers them."""
-    return _INCLUDE.sub(lambda match: read(match[1]), (_FOLDER / f"{name}.cl").read_text(encoding="utf-8"))
+    """The text of `NAME.cl`, in whichever folder, with the files that it includes, for cache keys to cover."""
+    return _INCLUDE.sub(lambda match: read(match[1]), _FILES[name].read_text(encoding="utf-8"))

@@ -9,14 +9,14 @@ from typing import Any
 
 import numpy as np
 
-from dualnet.constant import Constant
-from dualnet.expr import Expr
-from dualnet.graph import Node, Shape
+from dualnet.backend.strides import Arrangement, Buffer, View, dense_strides
+from dualnet.ir.constant import Constant
+from dualnet.ir.expr import Expr
+from dualnet.ir.graph import Node, Shape
 from dualnet.ops.elementwise import unfuse
 from dualnet.schedule import Task
-from dualnet.strides import Arrangement, Buffer, View, dense_strides
-from dualnet_opencl.images import in_image
-from dualnet_opencl.target import Target
+from dualnet_opencl.codegen.images import in_image
+from dualnet_opencl.device.target import Target
 
 PIXELS = ((0,), (2,), (3,), (1,))
 """The coordinates (image, y, x, feature)."""

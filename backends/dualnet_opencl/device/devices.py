@@ -12,11 +12,11 @@ from numbers import Integral
 from pathlib import Path
 from typing import Any
 
-from dualnet import cache as disk_cache
 from dualnet.backend import Device
 from dualnet.errors import BackendError, InputError
-from dualnet_opencl import probe
-from dualnet_opencl.target import Target
+from dualnet.support import cache as disk_cache
+from dualnet_opencl.device import probe
+from dualnet_opencl.device.target import Target
 
 PROBE_SECONDS = 120
 _TOO_SLOW = "gave no answer"

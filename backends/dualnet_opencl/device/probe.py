@@ -124,7 +124,7 @@ def _known_answer(device: Any, storage: str) -> str | None:
     source: Any = _ON_BUFFER
     rounds = [{"fill": [out]}]
     if storage == WARPGROUPS:
-        from dualnet_opencl import hopper
+        from dualnet_opencl.device import hopper
 
         source = cl.Program(context, _ON_HOPPER.replace("MARK", hopper.MARK)).build().binaries[0]
         source = [hopper.activate(source)]

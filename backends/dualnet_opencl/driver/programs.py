@@ -12,11 +12,11 @@ from typing import Any
 import pyopencl as cl
 from tqdm import tqdm
 
-from dualnet import cache
 from dualnet.errors import BackendError
-from dualnet_opencl import hopper
-from dualnet_opencl.launch import Launch
-from dualnet_opencl.target import Target
+from dualnet.support import cache
+from dualnet_opencl.codegen.launch import Launch
+from dualnet_opencl.device import hopper
+from dualnet_opencl.device.target import Target
 
 _MAX_IN_MEMORY = 2048
 _Key = tuple[tuple[str, ...], tuple[str, ...]]

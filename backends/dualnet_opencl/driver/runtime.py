@@ -13,16 +13,16 @@ from typing import Any
 import numpy as np
 
 from dualnet.errors import BackendError
-from dualnet.integers import round_up
-from dualnet.tensor import DeviceArray
-from dualnet_opencl.devices import Found, claim_driver
-from dualnet_opencl.forks import keep_in_children
+from dualnet.ir.tensor import DeviceArray
+from dualnet.support.integers import round_up
+from dualnet_opencl.device.devices import Found, claim_driver
+from dualnet_opencl.driver.forks import keep_in_children
 
 os.environ.setdefault("PYOPENCL_NO_CACHE", "1")  # we cache programs ourselves, and its cache fails on a read-only disk
 
 import pyopencl as cl
 
-from dualnet_opencl.programs import Programs
+from dualnet_opencl.driver.programs import Programs
 
 _STAGING_BYTES = 4 << 20
 _MAX_SPARE_BYTES = 256 << 20

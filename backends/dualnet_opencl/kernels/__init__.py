@@ -1,1 +1,1 @@
-"""The kernel families. Every module here is imported when the backend first needs a kernel."""
+"""The kernel families, a folder each, with their `.cl` files. They may use `codegen` and `device`, but no driver."""

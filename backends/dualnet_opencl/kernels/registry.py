@@ -6,13 +6,13 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 
 from dualnet.backend import Kernel, Refusal
-from dualnet.expr import F64
-from dualnet.families import Families
-from dualnet.graph import Node
+from dualnet.backend.families import Families
+from dualnet.ir.expr import F64
+from dualnet.ir.graph import Node
 from dualnet.ops.elementwise import Map, unfuse
 from dualnet.schedule import Task
-from dualnet_opencl.launch import MAX_ELEMENTS, Launch
-from dualnet_opencl.target import Target
+from dualnet_opencl.codegen.launch import MAX_ELEMENTS, Launch
+from dualnet_opencl.device.target import Target
 
 
 @dataclass(eq=False, kw_only=True)

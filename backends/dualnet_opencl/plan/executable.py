@@ -11,24 +11,24 @@ import numpy as np
 import pyopencl as cl
 
 from dualnet.backend import Executable, Kernel, Observation
-from dualnet.constant import WeightStore
-from dualnet.graph import Graph, Node
+from dualnet.backend.strides import Buffer, View, dense_strides
+from dualnet.ir.constant import WeightStore
+from dualnet.ir.graph import Graph, Node
+from dualnet.ir.tensor import Memory
 from dualnet.limits import Limits
 from dualnet.memory import assign_offsets
 from dualnet.schedule import Task, schedule
-from dualnet.strides import Buffer, View, dense_strides
-from dualnet.tensor import Memory
-from dualnet_opencl.foresight import Foresight
-from dualnet_opencl.forks import keep_in_children
-from dualnet_opencl.images import geometry
+from dualnet_opencl.codegen.images import geometry
+from dualnet_opencl.codegen.launch import Launch
+from dualnet_opencl.device.probe import create_image
+from dualnet_opencl.device.target import Target
+from dualnet_opencl.driver.forks import keep_in_children
+from dualnet_opencl.driver.native import LaunchTable
+from dualnet_opencl.driver.runtime import Allocation, ClArray, Runtime, driver_call
 from dualnet_opencl.kernels.elementwise import copier, copy_launch
-from dualnet_opencl.launch import Launch
-from dualnet_opencl.native import LaunchTable
-from dualnet_opencl.probe import create_image
-from dualnet_opencl.registry import Variant
-from dualnet_opencl.runtime import Allocation, ClArray, Runtime, driver_call
-from dualnet_opencl.target import Target
-from dualnet_opencl.workspace import Workspace, WorkspacePool
+from dualnet_opencl.kernels.registry import Variant
+from dualnet_opencl.plan.foresight import Foresight
+from dualnet_opencl.plan.workspace import Workspace, WorkspacePool
 
 _ALIGNMENT = 256
 _MAX_ARENA_BYTES = 1 << 31

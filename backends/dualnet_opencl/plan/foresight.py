@@ -10,14 +10,14 @@ from dataclasses import replace
 
 from dualnet.backend import Refusal
 from dualnet.errors import UnsupportedError
-from dualnet.graph import Node, Value, make_node
+from dualnet.ir.graph import Node, Value, make_node
 from dualnet.ops.elementwise import unfuse
 from dualnet.ops.matmul import MatMul
 from dualnet.schedule import Task
-from dualnet_opencl import registry
-from dualnet_opencl.kernels.ranking import ROW_CLASSES
-from dualnet_opencl.launch import Launch
-from dualnet_opencl.target import Target
+from dualnet_opencl.codegen.launch import Launch
+from dualnet_opencl.device.target import Target
+from dualnet_opencl.kernels import registry
+from dualnet_opencl.kernels.products.ranking import ROW_CLASSES
 
 _SHAPES_THAT_SHOW_CHANGE = 3
 """Two could be a warm-up and the one shape that follows it."""

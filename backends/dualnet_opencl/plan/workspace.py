@@ -14,8 +14,8 @@ import numpy as np
 import pyopencl as cl
 
 from dualnet.errors import BackendError
-from dualnet_opencl.forks import keep_in_children
-from dualnet_opencl.runtime import Allocation, Runtime
+from dualnet_opencl.driver.forks import keep_in_children
+from dualnet_opencl.driver.runtime import Allocation, Runtime
 
 MAX_WORKSPACES = 4
 _NO_FAILURE = np.iinfo(np.int32).max

@@ -14,7 +14,7 @@ from dualnet.cli.common import usable_backends
 from dualnet.cli.demo.classifiers import REPOSITORY, SIZE, Classifier, colours, resnet18
 from dualnet.errors import InputError, UnsupportedError
 from dualnet.network import Network
-from dualnet.text import printable, table
+from dualnet.support.text import printable, table
 
 _CROPPED_SHARE = 0.95  # as the checkpoint was evaluated
 _AGREEMENT = 1e-4

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from dualnet.topology import Topology
+from dualnet.frontends.topology import Topology
 
 REPOSITORY = "timm/resnet18.a1_in1k"
 SIZE = 224

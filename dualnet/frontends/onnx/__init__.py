@@ -11,8 +11,8 @@ from dualnet.frontends.onnx.tensors import TensorReader
 from dualnet.frontends.onnx.translate import Scope, Translator
 from dualnet.frontends.source import Source
 from dualnet.frontends.strangers import identify
+from dualnet.ir.program import RANDOM_STATE, Port, Program, needed
 from dualnet.options import Options
-from dualnet.program import RANDOM_STATE, Port, Program, needed
 
 __all__ = ["ops", "read"]
 

@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 
 from dualnet.errors import ModelError
+from dualnet.ir.program import RANDOM_STATE, Port, Program
 from dualnet.limits import Limits
-from dualnet.program import RANDOM_STATE, Port, Program
-from dualnet.tracing import fetch
+from dualnet.planning.tracing import fetch
 
 Call = Callable[[Program, dict[str, Any]], list[Any]]
 

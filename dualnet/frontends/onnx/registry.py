@@ -21,7 +21,7 @@ import numpy as np
 
 from dualnet.errors import DualnetError, ModelError, UnsupportedError
 from dualnet.frontends.onnx.datatypes import native
-from dualnet.program import Control, Host, Inline, Lower
+from dualnet.ir.program import Control, Host, Inline, Lower
 
 NEWEST_OPSET = 29
 MICROSOFT = "com.microsoft"

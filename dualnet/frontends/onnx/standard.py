@@ -10,8 +10,8 @@ from dualnet.frontends.onnx import proto, wire
 from dualnet.frontends.onnx.datatypes import NATIVE, unsupported
 from dualnet.frontends.onnx.registry import NEWEST_OPSET
 from dualnet.frontends.source import Source
-from dualnet.graph import Value
-from dualnet.program import Statement
+from dualnet.ir.graph import Value
+from dualnet.ir.program import Statement
 
 _TYPE_CODES = {dtype: code for code, dtype in NATIVE.items()}
 _TYPE_ATTRIBUTES = ("output_datatype", "output_type", "softmax_precision", "stash_type")

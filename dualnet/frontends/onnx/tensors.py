@@ -9,15 +9,15 @@ from pathlib import Path, PurePosixPath
 
 import numpy as np
 
-from dualnet.constant import Constant
 from dualnet.errors import InputError, ModelError, UnsupportedError, describe_shape
 from dualnet.frontends.onnx import proto
 from dualnet.frontends.onnx.datatypes import NARROW, Narrow, native
 from dualnet.frontends.onnx.wire import Span, unpack_varints
 from dualnet.frontends.source import Source, open_source
 from dualnet.frontends.strangers import identify, is_failed_download
-from dualnet.integers import ceil_div
+from dualnet.ir.constant import Constant
 from dualnet.limits import Limits
+from dualnet.support.integers import ceil_div
 
 _READ_AT_ONCE = 16 << 10
 """Tensors of up to so many bytes stay in memory. Others are read each time, so that only a packed copy is kept."""

@@ -12,8 +12,6 @@ from typing import Any
 
 import numpy as np
 
-from dualnet.builder import Builder
-from dualnet.constant import Constant
 from dualnet.errors import ModelError, UnsupportedError, blaming
 from dualnet.frontends.onnx import datatypes, proto, standard
 from dualnet.frontends.onnx.bodies import Subgraph, with_body
@@ -22,8 +20,10 @@ from dualnet.frontends.onnx.ordering import in_running_order
 from dualnet.frontends.onnx.registry import NEWEST_OPSET, Context, Operator, find
 from dualnet.frontends.onnx.tensors import TensorReader
 from dualnet.frontends.refusal import Missing
+from dualnet.ir.constant import Constant
+from dualnet.ir.program import RANDOM_STATE, Block, Branch, Control, Inline, Lower, Port, Program, Statement, rename
+from dualnet.ops.builder import Builder
 from dualnet.options import Options
-from dualnet.program import RANDOM_STATE, Block, Branch, Control, Inline, Lower, Port, Program, Statement, rename
 
 _LITERALS = {"value_float": np.float32, "value_floats": np.float32, "value_int": np.int64, "value_ints": np.int64}
 _EXPANSIONS_KEPT = 16

@@ -1,4 +1,4 @@
-"""Operations that several formats have, in terms of core ops."""
+"""Operations that several formats have, in terms of core ops. They use no format."""
 
 from __future__ import annotations
 
@@ -8,11 +8,11 @@ from typing import Any
 
 import numpy as np
 
-from dualnet.builder import Builder, normalize_axis
-from dualnet.constant import Constant
 from dualnet.errors import ModelError
-from dualnet.expr import I64
-from dualnet.graph import Value
+from dualnet.ir.constant import Constant
+from dualnet.ir.expr import I64
+from dualnet.ir.graph import Value
+from dualnet.ops.builder import Builder, normalize_axis
 from dualnet.ops.ordering import Cumulative
 from dualnet.ops.scatter import Scatter
 

@@ -12,11 +12,11 @@ from collections.abc import Callable
 
 import numpy as np
 
-from dualnet.builder import Builder
 from dualnet.errors import ModelError, UnsupportedError
-from dualnet.expr import F32, Term, call
-from dualnet.frontends.lowerings import iota
-from dualnet.graph import Shape, Value
+from dualnet.frontends.ops import iota
+from dualnet.ir.expr import F32, Term, call
+from dualnet.ir.graph import Shape, Value
+from dualnet.ops.builder import Builder
 from dualnet.ops.reduction import ArgReduce
 
 _ROTATIONS = ((13, 15, 26, 6), (17, 29, 16, 24))

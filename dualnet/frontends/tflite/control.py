@@ -8,11 +8,11 @@ from typing import Any
 
 import numpy as np
 
-from dualnet.builder import Builder
 from dualnet.errors import ModelError
+from dualnet.ir.program import Lower, Program
 from dualnet.limits import Limits
-from dualnet.program import Lower, Program
-from dualnet.tracing import fetch
+from dualnet.ops.builder import Builder
+from dualnet.planning.tracing import fetch
 
 _MAX_UNROLLED_NODES, _MAX_UNROLLED_TURNS = 20_000, 2_000
 

@@ -9,15 +9,15 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from dualnet.activations import clamp
-from dualnet.builder import Builder
 from dualnet.errors import ModelError, UnsupportedError
-from dualnet.expr import F32, call
 from dualnet.frontends.tflite import weights
 from dualnet.frontends.tflite.flatbuffer import Table
 from dualnet.frontends.tflite.model import Subgraph, Tensor, pick
-from dualnet.graph import Value
+from dualnet.ir.expr import F32, call
+from dualnet.ir.graph import Value
 from dualnet.limits import Limits
+from dualnet.ops.activations import clamp
+from dualnet.ops.builder import Builder
 
 _BLOCKWISE = 2
 

@@ -10,20 +10,20 @@ from typing import Any
 
 import numpy as np
 
-from dualnet.constant import Constant
 from dualnet.errors import DualnetWarning, InputError, UnsupportedError, blaming, require
 from dualnet.frontends.refusal import Missing
 from dualnet.frontends.tflite import schema, weights
 from dualnet.frontends.tflite.attributes import INT, UNREAD, builtin, free_form
 from dualnet.frontends.tflite.control import Loop
-from dualnet.frontends.tflite.lowerings import LOWERINGS
 from dualnet.frontends.tflite.model import Model, Operator, Signature, Subgraph, Tensor, parse, pick
+from dualnet.frontends.tflite.ops import LOWERINGS
 from dualnet.frontends.tflite.quantization import Quantization, read_quantization
 from dualnet.frontends.tflite.registry import Lowering, Node
 from dualnet.frontends.tflite.variables import NEXT, with_explicit_state
+from dualnet.ir.constant import Constant
+from dualnet.ir.program import RANDOM_STATE, Block, Branch, Control, Lower, Port, Program, Statement, rename
 from dualnet.options import Options
-from dualnet.program import RANDOM_STATE, Block, Branch, Control, Lower, Port, Program, Statement, rename
-from dualnet.text import printable
+from dualnet.support.text import printable
 
 CALLERS = {
     "IF": builtin(92, then=INT, otherwise=INT),

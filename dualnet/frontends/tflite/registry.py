@@ -10,15 +10,15 @@ from typing import Any, Literal, TypeVar
 
 import numpy as np
 
-from dualnet.builder import Builder
 from dualnet.errors import ModelError, require
 from dualnet.frontends.tflite import schema
 from dualnet.frontends.tflite.attributes import Decoder, builtin
 from dualnet.frontends.tflite.model import Operator
 from dualnet.frontends.tflite.quantization import Quantization
-from dualnet.graph import Value
+from dualnet.ir.graph import Value
+from dualnet.ir.program import Host, Lower
 from dualnet.limits import Limits
-from dualnet.program import Host, Lower
+from dualnet.ops.builder import Builder
 
 F = TypeVar("F", bound=Callable[..., Any])
 Mode = Literal["real", "stored", "moves", "complex", "random", "host"]

@@ -7,13 +7,13 @@ from collections.abc import Callable
 
 import numpy as np
 
-from dualnet.constant import Constant
 from dualnet.errors import ModelError, describe_shape
 from dualnet.frontends.tflite import schema
 from dualnet.frontends.tflite.flatbuffer import Table
 from dualnet.frontends.tflite.model import Tensor
-from dualnet.integers import ceil_div
+from dualnet.ir.constant import Constant
 from dualnet.limits import Limits
+from dualnet.support.integers import ceil_div
 
 _INDEX_CODES = {1: "i", 2: "H", 3: "B"}
 _DENSE = 0

@@ -7,14 +7,14 @@ from typing import Any
 
 import numpy as np
 
-from dualnet.activations import clamp
-from dualnet.builder import Builder
 from dualnet.errors import ModelError
-from dualnet.expr import F32, F64, Term, call, where
-from dualnet.graph import Value
+from dualnet.frontends.topology.arguments import flag, pair, real, reals, whole
+from dualnet.frontends.topology.operand import Operand
+from dualnet.ir.expr import F32, F64, Term, call, where
+from dualnet.ir.graph import Value
+from dualnet.ops.activations import clamp
+from dualnet.ops.builder import Builder
 from dualnet.ops.proposal import SelectBoxes
-from dualnet.topology.arguments import flag, pair, real, reals, whole
-from dualnet.topology.operand import Operand
 
 _SAME_RATIO = 1e-6
 

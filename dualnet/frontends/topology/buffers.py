@@ -8,10 +8,10 @@ from __future__ import annotations
 
 import math
 
-from dualnet import bits
-from dualnet.builder import Builder
-from dualnet.graph import Value
-from dualnet.layout import PACKED_FEATURES, PACKED_WEIGHTS, Layout, axis_order, memory_shape
+from dualnet.ir.graph import Value
+from dualnet.ir.layout import PACKED_FEATURES, PACKED_WEIGHTS, Layout, axis_order, memory_shape
+from dualnet.ops import bits
+from dualnet.ops.builder import Builder
 from dualnet.ops.movement import Transpose
 
 

@@ -7,22 +7,22 @@ from typing import Any
 
 import numpy as np
 
-from dualnet import bits
-from dualnet.builder import Builder
-from dualnet.custom import CustomOp
 from dualnet.errors import ModelError, describe_shape
-from dualnet.expr import I32, call
-from dualnet.graph import Shape, Value
-from dualnet.integers import ceil_div
-from dualnet.layout import DTYPES, dtype_name
+from dualnet.frontends.topology.arguments import axis_index, choice, pair, real, whole, wholes
+from dualnet.frontends.topology.operand import Operand, Result
+from dualnet.ir.expr import I32, call
+from dualnet.ir.graph import Shape, Value
+from dualnet.ir.layout import DTYPES, dtype_name
+from dualnet.ops import bits
 from dualnet.ops import lrn as local_response
+from dualnet.ops.builder import Builder
 from dualnet.ops.convolution import Conv, ConvTranspose
+from dualnet.ops.custom import CustomOp
 from dualnet.ops.matmul import MatMul
 from dualnet.ops.pooling import POOL_MODES, Pool
 from dualnet.ops.reduction import ArgReduce, Softmax
 from dualnet.ops.window import Window
-from dualnet.topology.arguments import axis_index, choice, pair, real, whole, wholes
-from dualnet.topology.operand import Operand, Result
+from dualnet.support.integers import ceil_div
 
 WITH_ARGMAX = "max_with_argmax"
 POOLING_MODES = (*POOL_MODES, WITH_ARGMAX)

@@ -9,18 +9,18 @@ from typing import Any
 
 import numpy as np
 
-from dualnet import bits
-from dualnet.builder import Builder
 from dualnet.errors import InputError, ModelError, blaming
-from dualnet.graph import Value
-from dualnet.layout import DTYPES, PACKED_FEATURES, Layout, memory_dtype, memory_shape
+from dualnet.frontends.topology.buffers import from_buffer, to_buffer
+from dualnet.frontends.topology.operand import Operand, Result
+from dualnet.frontends.topology.primitive import Data, Primitive
+from dualnet.frontends.topology.topology import Topology, primitives_of
+from dualnet.ir.graph import Value
+from dualnet.ir.layout import DTYPES, PACKED_FEATURES, Layout, memory_dtype, memory_shape
+from dualnet.ir.program import Lower, Port, Program, Statement, needed
 from dualnet.limits import Limits
+from dualnet.ops import bits
+from dualnet.ops.builder import Builder
 from dualnet.options import Options
-from dualnet.program import Lower, Port, Program, Statement, needed
-from dualnet.topology.buffers import from_buffer, to_buffer
-from dualnet.topology.operand import Operand, Result
-from dualnet.topology.primitive import Data, Primitive
-from dualnet.topology.topology import Topology, primitives_of
 
 
 def to_program(topology: Topology, options: Options) -> Program:

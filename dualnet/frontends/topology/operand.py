@@ -7,11 +7,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from dualnet.builder import Builder
 from dualnet.errors import ModelError, describe_shape
-from dualnet.expr import compute_dtype, convert
-from dualnet.graph import Shape, Value
-from dualnet.layout import Layout
+from dualnet.ir.expr import compute_dtype, convert
+from dualnet.ir.graph import Shape, Value
+from dualnet.ir.layout import Layout
+from dualnet.ops.builder import Builder
 
 
 class Result(NamedTuple):

@@ -11,14 +11,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from dualnet import activations
-from dualnet.builder import Builder
 from dualnet.errors import ModelError
-from dualnet.expr import Term, call, compute_dtype, convert
-from dualnet.graph import Value
-from dualnet.layout import DTYPES
-from dualnet.topology.arguments import choice, real, reals
-from dualnet.topology.operand import Operand, Result
+from dualnet.frontends.topology.arguments import choice, real, reals
+from dualnet.frontends.topology.operand import Operand, Result
+from dualnet.ir.expr import Term, call, compute_dtype, convert
+from dualnet.ir.graph import Value
+from dualnet.ir.layout import DTYPES
+from dualnet.ops import activations
+from dualnet.ops.builder import Builder
 
 _ARITHMETIC: dict[str, str | Callable[[Term, Term], Term]] = {
     "sum": "add",

@@ -6,11 +6,11 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from dualnet.constant import Constant
 from dualnet.errors import ModelError
-from dualnet.expr import F32, F64
-from dualnet.layout import Layout, memory_dtype
-from dualnet.tensor import Tensor, as_array, on_host, unwrap
+from dualnet.ir.constant import Constant
+from dualnet.ir.expr import F32, F64
+from dualnet.ir.layout import Layout, memory_dtype
+from dualnet.ir.tensor import Tensor, as_array, on_host, unwrap
 
 
 @dataclass(frozen=True)

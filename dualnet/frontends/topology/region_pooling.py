@@ -11,13 +11,13 @@ from typing import Any
 
 import numpy as np
 
-from dualnet.activations import clamp, round_away
-from dualnet.builder import Builder
-from dualnet.expr import F32, I32, I64, Term, call, where
-from dualnet.graph import Shape, Value
+from dualnet.frontends.topology.arguments import choice, pair, real, whole
+from dualnet.frontends.topology.operand import Operand
+from dualnet.ir.expr import F32, I32, I64, Term, call, where
+from dualnet.ir.graph import Shape, Value
+from dualnet.ops.activations import clamp, round_away
+from dualnet.ops.builder import Builder
 from dualnet.ops.regions import PoolBins
-from dualnet.topology.arguments import choice, pair, real, whole
-from dualnet.topology.operand import Operand
 
 _FAR = float(1 << 30)
 """Corners are limited to this, so that an infinite one cannot overflow."""

@@ -6,14 +6,14 @@ from typing import Any
 
 import numpy as np
 
-from dualnet.builder import Builder
 from dualnet.errors import ModelError, describe_shape
-from dualnet.expr import F32, F64, call, where
-from dualnet.graph import Value
-from dualnet.layout import DTYPES, PACKED_FEATURES, PLAIN_FORMATS, Layout, axis_order, dtype_name
+from dualnet.frontends.topology.arguments import axis_index, choice, wholes
+from dualnet.frontends.topology.operand import Operand, Result
+from dualnet.ir.expr import F32, F64, call, where
+from dualnet.ir.graph import Value
+from dualnet.ir.layout import DTYPES, PACKED_FEATURES, PLAIN_FORMATS, Layout, axis_order, dtype_name
+from dualnet.ops.builder import Builder
 from dualnet.ops.movement import Transpose
-from dualnet.topology.arguments import axis_index, choice, wholes
-from dualnet.topology.operand import Operand, Result
 
 MEAN_MODES = {"subtract": "sub", "mul": "mul", "div": "div"}
 

@@ -11,12 +11,12 @@ from typing import Any, TypedDict, Unpack
 
 from numpy.typing import ArrayLike
 
-from dualnet.custom import CustomOp
 from dualnet.errors import ModelError, blaming
-from dualnet.layout import Layout
-from dualnet.tensor import Tensor
-from dualnet.topology import boxes, layers, pointwise, region_pooling, shaping
-from dualnet.topology.primitive import Data, Primitive
+from dualnet.frontends.topology import boxes, layers, pointwise, region_pooling, shaping
+from dualnet.frontends.topology.primitive import Data, Primitive
+from dualnet.ir.layout import Layout
+from dualnet.ir.tensor import Tensor
+from dualnet.ops.custom import CustomOp
 
 Source = str | Tensor | ArrayLike
 """A primitive's id, or the content of a constant."""

@@ -7,7 +7,7 @@ layer its bits from as early in the graph as it can, by way of the monotone `cha
 from __future__ import annotations
 
 from dualnet.backend import Backend
-from dualnet.graph import Graph
+from dualnet.ir.graph import Graph
 from dualnet.limits import Limits
 from dualnet.ops.binary import BinaryConv
 from dualnet.ops.window import Window

@@ -13,8 +13,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from dualnet.expr import BOOL, Expr
-from dualnet.graph import Node, Shape, Value, evaluate
+from dualnet.ir.expr import BOOL, Expr
+from dualnet.ir.graph import Node, Shape, Value, evaluate
 from dualnet.ops.elementwise import Map
 from dualnet.ops.movement import Reshape, Transpose
 from dualnet.ops.pooling import Pool

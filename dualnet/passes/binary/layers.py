@@ -8,10 +8,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from dualnet import bits
-from dualnet.constant import Constant
-from dualnet.expr import F32, F64, compute_dtype
-from dualnet.graph import Node, Value
+from dualnet.ir.constant import Constant
+from dualnet.ir.expr import F32, F64, compute_dtype
+from dualnet.ir.graph import Node, Value
+from dualnet.ops import bits
 from dualnet.ops.binary import MAX_TERMS, BinaryConv, word_count
 from dualnet.ops.convolution import Conv
 from dualnet.ops.elementwise import Map

@@ -6,8 +6,8 @@ from collections.abc import Callable, Iterable
 
 import numpy as np
 
-from dualnet.expr import BOOL, Expr, Instruction
-from dualnet.graph import Value
+from dualnet.ir.expr import BOOL, Expr, Instruction
+from dualnet.ir.graph import Value
 from dualnet.ops.elementwise import Map
 from dualnet.ops.movement import Concat, Pad, ViewOp
 from dualnet.ops.pooling import Pool

@@ -8,10 +8,10 @@ from functools import cached_property
 
 import numpy as np
 
-from dualnet import bits
-from dualnet.expr import BOOL, F32, I32, compute_dtype
-from dualnet.graph import Node, Shape, Value
-from dualnet.layout import pack_bits
+from dualnet.ir.expr import BOOL, F32, I32, compute_dtype
+from dualnet.ir.graph import Node, Shape, Value
+from dualnet.ir.layout import pack_bits
+from dualnet.ops import bits
 from dualnet.ops.binary import BinaryConv, BinaryConvToBits, PackBits, PoolBits, UnpackBits, word_count
 from dualnet.ops.elementwise import Map
 from dualnet.ops.movement import Transpose

@@ -6,8 +6,8 @@ from onnx import AttributeProto, helper
 
 import dualnet as dn
 from dualnet.errors import LimitError, ModelError
+from frontends.onnx.build import agree, assert_all_close, declare, floats, graph, ints, load, model, node, peer, run
 from graphs import assert_close, random
-from onnx_models.build import agree, assert_all_close, declare, floats, graph, ints, load, model, node, peer, run
 
 X, YES, ZERO = random((3, 4)), np.array(True), np.array(0)
 

@@ -16,8 +16,8 @@ from onnx import TensorProto, helper, numpy_helper
 
 import dualnet as dn
 from dualnet.errors import InputError, LimitError, ModelError, UnsupportedError
+from frontends.onnx.build import declare, graph, ints, load, model, node, run, single
 from graphs import assert_close, random
-from onnx_models.build import declare, graph, ints, load, model, node, run, single
 
 X = random((2, 3))
 LFS_POINTER = f"version https://git-lfs.github.com/spec/v1\noid sha256:{'0' * 64}\nsize 90387606\n"

@@ -3,8 +3,8 @@
 import numpy as np
 import pytest
 
+from frontends.onnx.build import agree, describe, floats, ints, model, node, run, single, sweep
 from graphs import assert_close, random
-from onnx_models.build import agree, describe, floats, ints, model, node, run, single, sweep
 
 PADDINGS = ["explicit", "VALID", "SAME_UPPER", "SAME_LOWER"]
 

@@ -7,8 +7,8 @@ import pytest
 from onnxruntime import quantization
 
 from dualnet.errors import UnsupportedError
+from frontends.onnx.build import agree, declare, floats, load, model, node, peer, run, single
 from graphs import assert_close, random
-from onnx_models.build import agree, declare, floats, load, model, node, peer, run, single
 
 X = random((2, 3, 8, 8))
 

@@ -3,10 +3,10 @@
 import numpy as np
 import pytest
 
-from dualnet.expr import trace
-from dualnet.frontends.random import threefry
+from dualnet.frontends.ops.random import threefry
+from dualnet.ir.expr import trace
+from frontends.onnx.build import declare, floats, graph, load, model, node, run, single
 from graphs import assert_close
-from onnx_models.build import declare, floats, graph, load, model, node, run, single
 
 COUNT = 40_000
 MARGIN = 4.5 / np.sqrt(COUNT)

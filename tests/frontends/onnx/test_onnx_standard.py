@@ -5,7 +5,7 @@ import pytest
 from onnx import defs, helper
 
 from dualnet.frontends.onnx import registry
-from onnx_models import node_cases, op_table
+from frontends.onnx import node_cases, op_table
 
 STANDARD_OPS = sorted(name for domain, name in registry.OPERATORS if not domain and defs.has(name))
 

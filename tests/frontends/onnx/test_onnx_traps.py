@@ -6,8 +6,8 @@ import numpy as np
 import onnx
 import pytest
 
+from frontends.onnx.build import declare, floats, ints, load, model, node, run, single
 from graphs import assert_close, random
-from onnx_models.build import declare, floats, ints, load, model, node, run, single
 
 
 def pooled(x, combine, size, stride, pad, fill):

@@ -5,8 +5,7 @@ import itertools
 import numpy as np
 from ai_edge_litert import schema_py_generated as schema
 
-from graphs import random
-from tflite_models.files import (
+from frontends.tflite.files import (
     RELU,
     RELU6,
     RELU_N1_TO_1,
@@ -20,6 +19,7 @@ from tflite_models.files import (
     result,
     single,
 )
+from graphs import random
 
 IMAGE = (2, 7, 6, 4)
 

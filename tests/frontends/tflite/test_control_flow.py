@@ -4,9 +4,9 @@ from ai_edge_litert.interpreter import Interpreter
 from flatbuffers import flexbuffers
 
 import dualnet as dn
+from frontends.tflite.cases import i32
+from frontends.tflite.files import File, Graph, assert_matches, check, fed, litert, load, options, result, run
 from graphs import random
-from tflite_models.cases import i32
-from tflite_models.files import File, Graph, assert_matches, check, fed, litert, load, options, result, run
 
 
 def scaling(file, factor):

@@ -5,8 +5,8 @@ import pytest
 from numpy.lib.stride_tricks import sliding_window_view
 
 import dualnet as dn
+from frontends.tflite.files import RELU, SAME, VALID, File, fed, load, result, run, single
 from graphs import assert_close, random
-from tflite_models.files import RELU, SAME, VALID, File, fed, load, result, run, single
 
 
 def signs(x):

@@ -5,8 +5,8 @@ import struct
 import numpy as np
 import pytest
 
+from frontends.tflite.files import File, check, fed, result, run, single
 from graphs import assert_close, random
-from tflite_models.files import File, check, fed, result, run, single
 
 SAME, VALID = 1, 2
 MATRIX = np.float32([[[0.8, -0.5, 7, 2.3], [0.4, 0.9, 7, -1.1], [0, 0, 1, 0], [0, 0, 0, 1]]])

@@ -2,10 +2,9 @@ import numpy as np
 import pytest
 
 import dualnet as dn
-from dualnet.frontends.tflite.lowerings import LOWERINGS
-from graphs import random
-from tflite_models.cases import IMAGE, PLAIN, QUANTIZED, i32, ints, operator_kinds
-from tflite_models.files import (
+from dualnet.frontends.tflite.ops import LOWERINGS
+from frontends.tflite.cases import IMAGE, PLAIN, QUANTIZED, i32, ints, operator_kinds
+from frontends.tflite.files import (
     RELU6,
     SAME,
     VALID,
@@ -21,6 +20,7 @@ from tflite_models.files import (
     run,
     single,
 )
+from graphs import random
 
 
 @pytest.mark.parametrize("name", PLAIN)

@@ -6,9 +6,8 @@ import pytest
 from ai_edge_litert.interpreter import Interpreter
 
 import dualnet as dn
-from graphs import assert_close, random
-from tflite_models.cases import IMAGE, PLAIN, i32
-from tflite_models.files import (
+from frontends.tflite.cases import IMAGE, PLAIN, i32
+from frontends.tflite.files import (
     File,
     Graph,
     Tensor,
@@ -22,6 +21,7 @@ from tflite_models.files import (
     single,
     table,
 )
+from graphs import assert_close, random
 
 
 def with_signatures():

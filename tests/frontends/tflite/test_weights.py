@@ -2,9 +2,9 @@ import numpy as np
 import pytest
 
 import dualnet as dn
+from frontends.tflite.cases import ints
+from frontends.tflite.files import File, Tensor, check, constant, fed, options, run, single, table
 from graphs import assert_close, random
-from tflite_models.cases import ints
-from tflite_models.files import File, Tensor, check, constant, fed, options, run, single, table
 
 
 def dense_level(size):

@@ -4,7 +4,7 @@ import numpy as np
 import onnxruntime
 from onnx import TensorProto, helper
 
-from primitives.formulas import sides, two
+from frontends.topology.formulas import sides, two
 
 
 def onnx_op(op, *arrays, outputs=(TensorProto.FLOAT,), **attributes):

@@ -8,7 +8,7 @@ import pytest
 
 import dualnet as dn
 from dualnet.conformance import CASES
-from primitives import formulas, peers
+from frontends.topology import formulas, peers
 
 WITH_PEER = [case for case in CASES if hasattr(peers, case.primitive)]
 PEER_DIFFERS = {

@@ -8,8 +8,8 @@ from numpy.lib.stride_tricks import sliding_window_view
 from numpy.testing import assert_allclose, assert_array_equal
 
 import dualnet as dn
-from dualnet.layout import DTYPES, to_memory
-from primitives.vectors import VECTORS
+from dualnet.ir.layout import DTYPES, to_memory
+from frontends.topology.vectors import VECTORS
 
 
 def each(section):

@@ -1,7 +1,7 @@
 import pytest
 
-from binary import emulated_warps
 from cpu.conftest import guard_regions  # noqa: F401
+from passes.binary import emulated_warps
 
 
 @pytest.fixture

@@ -1,7 +1,7 @@
 """Lets the tensor-core kernel run on any OpenCL device, with its warp instructions acted out in local memory."""
 
-from dualnet_opencl import sources
-from dualnet_opencl.target import Target
+from dualnet_opencl.codegen import sources
+from dualnet_opencl.device.target import Target
 
 WARP = """
 INLINE uint shift_in_sign(uint bits, int value) { return mad24(bits, 2u, (uint)(value < 0)); }

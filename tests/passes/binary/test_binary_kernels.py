@@ -7,12 +7,12 @@ import pytest
 
 import dualnet as dn
 import graphs
-from binary.models import Model, ops, random_chain
-from dualnet import bits
-from dualnet.layout import pack_bits
+from dualnet.ir.layout import pack_bits
+from dualnet.ops import bits
 from dualnet.ops.binary import BinaryConv, BinaryConvToBits, PackBits, PoolBits
 from dualnet.ops.window import Window
-from dualnet.plan import CompiledPlan
+from dualnet.planning.plan import CompiledPlan
+from passes.binary.models import Model, ops, random_chain
 
 pytestmark = pytest.mark.usefixtures("guard_regions")
 

@@ -5,7 +5,7 @@ import pytest
 from onnx import TensorProto, helper
 
 import dualnet as dn
-from binary.models import SPELLINGS, Model, ops, random_chain
+from passes.binary.models import SPELLINGS, Model, ops, random_chain
 
 PACKED_CHAIN = ["PackBits", "BinaryConvToBits", "BinaryConv"]
 

@@ -10,10 +10,9 @@ import numpy as np
 import pytest
 
 import dualnet as dn
-from binary.models import Model
-from dualnet.constant import WeightStore
-from dualnet_cpu.kernels import binary_lookup, binary_popcount
-from dualnet_cpu.machine import host_target, probe_target
+from dualnet.ir.constant import WeightStore
+from dualnet_cpu.host.target import host_target, probe_target
+from passes.binary.models import Model
 
 X86, ARM = "x86_64-unknown-linux-gnu", "aarch64-unknown-linux-gnu"
 

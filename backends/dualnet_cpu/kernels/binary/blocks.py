@@ -11,16 +11,16 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from dualnet.expr import F32, I32
-from dualnet.layout import WORD_BITS
+from dualnet.backend.strides import View
+from dualnet.ir.expr import F32, I32
+from dualnet.ir.layout import WORD_BITS
 from dualnet.ops.binary import U32
 from dualnet.ops.window import Window
-from dualnet.strides import View
 from dualnet_cpu.codegen.emitter import U8, Emitter
 from dualnet_cpu.codegen.native import routine
 from dualnet_cpu.codegen.vectors import Vec
-from dualnet_cpu.launch import fitting_lanes
-from dualnet_cpu.sink import Form, locate, runs
+from dualnet_cpu.kernels.common.launch import fitting_lanes
+from dualnet_cpu.kernels.common.sink import Form, locate, runs
 
 BLOCK_PIXELS = 128
 SPARE_PIXELS = 16

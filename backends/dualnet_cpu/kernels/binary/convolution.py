@@ -1,4 +1,4 @@
-"""Binary convolution: the choice of kernel, its packed weights, and its jobs. See `binary_blocks` for the outline."""
+"""Binary convolution: the choice of kernel, its packed weights, and its jobs. See `blocks` for the outline."""
 
 from __future__ import annotations
 
@@ -9,20 +9,18 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from dualnet.binary_layer import PACKED, BinaryLayer, no_share
-from dualnet.expr import F32, I32
-from dualnet.graph import Node
-from dualnet.integers import ceil_div, round_up
-from dualnet.layout import WORD_BITS
+from dualnet.backend.binary_layer import PACKED, BinaryLayer, no_share
+from dualnet.ir.expr import F32, I32
+from dualnet.ir.graph import Node
+from dualnet.ir.layout import WORD_BITS
 from dualnet.ops.binary import BinaryConv, BinaryConvToBits
 from dualnet.schedule import Task
-from dualnet_cpu.allocation import CACHE_LINE, aligned_zeros
+from dualnet.support.integers import ceil_div, round_up
 from dualnet_cpu.codegen.native import driver
 from dualnet_cpu.codegen.primitives import call, clear, copy, read
-from dualnet_cpu.families import family
-from dualnet_cpu.kernels import binary_lookup as lookup
-from dualnet_cpu.kernels import binary_popcount as popcount
-from dualnet_cpu.kernels.binary_blocks import (
+from dualnet_cpu.host.allocation import CACHE_LINE, aligned_zeros
+from dualnet_cpu.kernels.binary import lookup, popcount
+from dualnet_cpu.kernels.binary.blocks import (
     BLOCK_PIXELS,
     SPARE_PIXELS,
     Layer,
@@ -32,8 +30,9 @@ from dualnet_cpu.kernels.binary_blocks import (
     write_pixels,
     write_planes,
 )
-from dualnet_cpu.launch import MAX_JOBS, CpuKernel, Launch, Machine, job_count
-from dualnet_cpu.sink import epilogue_of, loops, make_sink, sink_of
+from dualnet_cpu.kernels.common.families import family
+from dualnet_cpu.kernels.common.launch import MAX_JOBS, CpuKernel, Launch, Machine, job_count
+from dualnet_cpu.kernels.common.sink import epilogue_of, loops, make_sink, sink_of
 
 _MAX_ROWS_BYTES = 128 << 10
 _MAX_JOB_FEATURES = 1024

@@ -8,22 +8,22 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from dualnet.binary_layer import PACKED, key_ranges
-from dualnet.expr import F32, I32
-from dualnet.graph import Node
-from dualnet.integers import ceil_div, round_up
-from dualnet.layout import WORD_BITS
+from dualnet.backend.binary_layer import PACKED, key_ranges
+from dualnet.backend.strides import Buffer
+from dualnet.ir.expr import F32, I32
+from dualnet.ir.graph import Node
+from dualnet.ir.layout import WORD_BITS
 from dualnet.ops.binary import U32, PackBits, PoolBits, word_count
 from dualnet.schedule import Task
-from dualnet.strides import Buffer
+from dualnet.support.integers import ceil_div, round_up
 from dualnet_cpu.codegen.emitter import Emitter
 from dualnet_cpu.codegen.native import routine
 from dualnet_cpu.codegen.vectors import Vec
-from dualnet_cpu.families import family
-from dualnet_cpu.kernels.binary_blocks import Geometry, geometry
-from dualnet_cpu.launch import CpuKernel, Launch, Machine
-from dualnet_cpu.sink import Form, loops, make_sink, runs
-from dualnet_cpu.sweep import block_of, sweep
+from dualnet_cpu.kernels.binary.blocks import Geometry, geometry
+from dualnet_cpu.kernels.common.families import family
+from dualnet_cpu.kernels.common.launch import CpuKernel, Launch, Machine
+from dualnet_cpu.kernels.common.sink import Form, loops, make_sink, runs
+from dualnet_cpu.kernels.common.sweep import block_of, sweep
 
 _STRETCH = 1024
 """So many pixels of a feature are read at a time."""

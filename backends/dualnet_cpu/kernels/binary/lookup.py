@@ -15,14 +15,14 @@ from itertools import product
 import numpy as np
 from llvmlite import ir
 
-from dualnet.expr import I64
-from dualnet.layout import WORD_BITS
-from dualnet_cpu.allocation import aligned_zeros
+from dualnet.ir.expr import I64
+from dualnet.ir.layout import WORD_BITS
 from dualnet_cpu.codegen.emitter import U8, Emitter, Variable
 from dualnet_cpu.codegen.halves import U16
 from dualnet_cpu.codegen.native import routine
 from dualnet_cpu.codegen.vectors import Vec
-from dualnet_cpu.kernels.binary_blocks import begin, deliver
+from dualnet_cpu.host.allocation import aligned_zeros
+from dualnet_cpu.kernels.binary.blocks import begin, deliver
 
 I8, I16 = np.dtype(np.int8), np.dtype(np.int16)
 PAIRS = 2

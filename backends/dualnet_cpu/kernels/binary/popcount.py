@@ -6,12 +6,12 @@ from itertools import product
 
 import numpy as np
 
-from dualnet.expr import I32
+from dualnet.ir.expr import I32
 from dualnet.ops.binary import U32
 from dualnet_cpu.codegen.emitter import U8, Emitter
 from dualnet_cpu.codegen.native import routine
-from dualnet_cpu.kernels.binary_blocks import begin, deliver
-from dualnet_cpu.machine import Target
+from dualnet_cpu.host.target import Target
+from dualnet_cpu.kernels.binary.blocks import begin, deliver
 
 _BYTE_RUN = 31
 """So many counts of eight bits add up within a byte."""

@@ -2,9 +2,9 @@
 
 from collections.abc import Callable, Iterable
 
-from dualnet.families import Families
-from dualnet.graph import Node
-from dualnet_cpu.launch import CpuKernel, Machine
+from dualnet.backend.families import Families
+from dualnet.ir.graph import Node
+from dualnet_cpu.kernels.common.launch import CpuKernel, Machine
 
 FAMILIES = Families[Callable[[Node, Machine], Iterable[CpuKernel]]]("dualnet_cpu.kernels")
 family = FAMILIES.register

@@ -9,12 +9,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from dualnet.backend import Kernel
-from dualnet.constant import WeightStore
 from dualnet.errors import DualnetError
+from dualnet.ir.constant import WeightStore
 from dualnet.schedule import Task
-from dualnet_cpu.allocation import Slabs
 from dualnet_cpu.codegen.native import driver
-from dualnet_cpu.machine import Target
+from dualnet_cpu.host.allocation import Slabs
+from dualnet_cpu.host.target import Target
 
 MAX_JOBS = 1 << 19
 _JOBS_PER_THREAD = 8

@@ -8,16 +8,16 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from dualnet.constant import Constant
-from dualnet.expr import compute_dtype
-from dualnet.integers import ceil_div, round_up
-from dualnet.strides import View
-from dualnet_cpu.allocation import CACHE_LINE
+from dualnet.backend.strides import View
+from dualnet.ir.constant import Constant
+from dualnet.ir.expr import compute_dtype
+from dualnet.support.integers import ceil_div, round_up
 from dualnet_cpu.codegen.native import driver
 from dualnet_cpu.codegen.primitives import call, clear, copy, inlined, load, read, store
-from dualnet_cpu.launch import MAX_JOBS, Launch, Lines, Machine, job_count
-from dualnet_cpu.sink import Sink
-from dualnet_cpu.strips import Tile, pack_panel, pack_panels, strip, tile_of
+from dualnet_cpu.host.allocation import CACHE_LINE
+from dualnet_cpu.kernels.common.launch import MAX_JOBS, Launch, Lines, Machine, job_count
+from dualnet_cpu.kernels.common.sink import Sink
+from dualnet_cpu.kernels.common.strips import Tile, pack_panel, pack_panels, strip, tile_of
 
 _LARGEST_BLOCK_BYTES, _BANDED_BLOCK_BYTES = 3 << 20, 64 << 10
 

@@ -13,10 +13,10 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-from dualnet.expr import Expr
+from dualnet.backend.strides import View, coalesce
+from dualnet.ir.expr import Expr
 from dualnet.ops.elementwise import unfuse
 from dualnet.schedule import Task
-from dualnet.strides import View, coalesce
 from dualnet_cpu.codegen.emitter import Emitter
 from dualnet_cpu.codegen.expressions import cost, render
 from dualnet_cpu.codegen.vectors import Vec

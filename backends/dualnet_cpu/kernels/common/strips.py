@@ -15,15 +15,15 @@ from typing import NamedTuple
 
 import numpy as np
 
-from dualnet.expr import compute_dtype
-from dualnet.integers import ceil_div
-from dualnet_cpu.allocation import CACHE_LINE, Slabs
+from dualnet.ir.expr import compute_dtype
+from dualnet.support.integers import ceil_div
 from dualnet_cpu.codegen.emitter import Emitter, Variable
 from dualnet_cpu.codegen.native import routine
 from dualnet_cpu.codegen.vectors import Vec
-from dualnet_cpu.launch import Machine
-from dualnet_cpu.machine import Target
-from dualnet_cpu.sink import Cursor, Form, runs
+from dualnet_cpu.host.allocation import CACHE_LINE, Slabs
+from dualnet_cpu.host.target import Target
+from dualnet_cpu.kernels.common.launch import Machine
+from dualnet_cpu.kernels.common.sink import Cursor, Form, runs
 
 # For each count of vector registers: a tile's width in vectors, its rows, and the share of the peak that it reaches.
 _TILES = {16: {1: (8, 0.7), 2: (6, 1.0), 3: (4, 0.97)}, 32: {1: (8, 0.55), 2: (8, 0.9), 3: (8, 0.99), 4: (6, 1.0)}}

@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from dualnet.integers import ceil_div
+from dualnet.support.integers import ceil_div
 from dualnet_cpu.codegen.emitter import Emitter
 from dualnet_cpu.codegen.native import driver
 from dualnet_cpu.codegen.primitives import call, read
 from dualnet_cpu.codegen.vectors import Vec
-from dualnet_cpu.launch import Launch, Machine, job_count
+from dualnet_cpu.kernels.common.launch import Launch, Machine, job_count
 
 _COLUMN_GRAIN = 64  # whole vectors, and whole cache lines of any type
 

@@ -6,17 +6,17 @@ from collections.abc import Iterator
 from functools import partial
 
 from dualnet.backend import Refusal
-from dualnet.expr import F16, F64
-from dualnet.graph import Node
-from dualnet.integers import ceil_div, round_up
+from dualnet.backend.strides import Arrangement
+from dualnet.ir.expr import F16, F64
+from dualnet.ir.graph import Node
 from dualnet.ops.elementwise import unfuse
 from dualnet.ops.matmul import Attention
 from dualnet.schedule import Task
-from dualnet.strides import Arrangement
-from dualnet_opencl.launch import Launch, moves_as_vectors
-from dualnet_opencl.registry import Variant, family
-from dualnet_opencl.target import Target
-from dualnet_opencl.tensors import Result
+from dualnet.support.integers import ceil_div, round_up
+from dualnet_opencl.codegen.launch import Launch, moves_as_vectors
+from dualnet_opencl.codegen.tensors import Result
+from dualnet_opencl.device.target import Target
+from dualnet_opencl.kernels.registry import Variant, family
 
 _BY_ROWS = ((0,), (1,), (2,), (3,))
 _KEYS = ((0,), (1,), (3,), (2,))

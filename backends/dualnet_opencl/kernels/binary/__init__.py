@@ -10,20 +10,20 @@ from functools import partial
 import numpy as np
 
 from dualnet.backend import Refusal
-from dualnet.binary_layer import PACKED, BinaryLayer, key_ranges, no_share
-from dualnet.constant import Constant
-from dualnet.graph import Node
-from dualnet.integers import ceil_div, round_up
-from dualnet.layout import WORD_BITS
+from dualnet.backend.binary_layer import PACKED, BinaryLayer, key_ranges, no_share
+from dualnet.backend.strides import View
+from dualnet.ir.constant import Constant
+from dualnet.ir.graph import Node
+from dualnet.ir.layout import WORD_BITS
 from dualnet.ops.binary import U32, BinaryConv, BinaryConvToBits, PackBits, PoolBits, word_count
 from dualnet.ops.elementwise import unfuse
 from dualnet.schedule import Task
-from dualnet.strides import View
+from dualnet.support.integers import ceil_div, round_up
+from dualnet_opencl.codegen.launch import Launch
+from dualnet_opencl.codegen.tensors import PIXELS, Result, packed, placement
+from dualnet_opencl.device.target import Target
+from dualnet_opencl.kernels.registry import Variant, family
 from dualnet_opencl.kernels.windows import describe_window, over_pixels
-from dualnet_opencl.launch import Launch
-from dualnet_opencl.registry import Variant, family
-from dualnet_opencl.target import Target
-from dualnet_opencl.tensors import PIXELS, Result, packed, placement
 
 _PANEL = 64
 """The features that one warp takes through the tensor cores."""

@@ -7,14 +7,14 @@ from collections.abc import Iterator
 import numpy as np
 
 from dualnet.backend import Refusal
-from dualnet.custom import Custom
-from dualnet.graph import Node
+from dualnet.backend.strides import Arrangement
+from dualnet.ir.graph import Node
+from dualnet.ops.custom import Custom
 from dualnet.schedule import Task
-from dualnet.strides import Arrangement
-from dualnet_opencl.expressions import stored_type
-from dualnet_opencl.launch import Launch
-from dualnet_opencl.registry import Variant, family
-from dualnet_opencl.target import Target
+from dualnet_opencl.codegen.expressions import stored_type
+from dualnet_opencl.codegen.launch import Launch
+from dualnet_opencl.device.target import Target
+from dualnet_opencl.kernels.registry import Variant, family
 
 
 @family(Custom)

@@ -6,16 +6,16 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from dualnet.graph import Node
+from dualnet.ir.graph import Node
 from dualnet.ops.elementwise import unfuse
 from dualnet.ops.proposal import SelectBoxes
 from dualnet.ops.regions import PoolBins
 from dualnet.schedule import Task
+from dualnet_opencl.codegen.launch import Launch
+from dualnet_opencl.codegen.tensors import PIXELS, Result, temporary
+from dualnet_opencl.device.target import Target
+from dualnet_opencl.kernels.registry import Variant, family
 from dualnet_opencl.kernels.windows import over_pixels
-from dualnet_opencl.launch import Launch
-from dualnet_opencl.registry import Variant, family
-from dualnet_opencl.target import Target
-from dualnet_opencl.tensors import PIXELS, Result, temporary
 
 
 @family(PoolBins, fuses=True)

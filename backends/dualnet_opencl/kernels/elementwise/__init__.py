@@ -5,17 +5,17 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator, Sequence
 
-from dualnet.expr import F32, Expr
-from dualnet.graph import Node
-from dualnet.integers import ceil_div
+from dualnet.backend.strides import View
+from dualnet.ir.expr import F32, Expr
+from dualnet.ir.graph import Node
 from dualnet.ops.elementwise import Map, copy_op
 from dualnet.schedule import Task
-from dualnet.strides import View
-from dualnet_opencl.images import in_image
-from dualnet_opencl.launch import Launch
-from dualnet_opencl.registry import Variant, family
-from dualnet_opencl.target import Target
-from dualnet_opencl.tensors import Result, as_bits, walking_order
+from dualnet.support.integers import ceil_div
+from dualnet_opencl.codegen.images import in_image
+from dualnet_opencl.codegen.launch import Launch
+from dualnet_opencl.codegen.tensors import Result, as_bits, walking_order
+from dualnet_opencl.device.target import Target
+from dualnet_opencl.kernels.registry import Variant, family
 
 _LANES = 4
 _SQUARE = 32

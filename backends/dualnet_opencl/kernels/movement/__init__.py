@@ -8,15 +8,15 @@ from collections.abc import Iterator
 import numpy as np
 
 from dualnet.backend import Refusal
-from dualnet.expr import convert
-from dualnet.graph import Node
-from dualnet.integers import ceil_div
+from dualnet.ir.expr import convert
+from dualnet.ir.graph import Node
 from dualnet.ops.movement import Gather, Pad, out_of_range
 from dualnet.schedule import Task
-from dualnet_opencl.launch import Launch
-from dualnet_opencl.registry import Variant, family
-from dualnet_opencl.target import Target
-from dualnet_opencl.tensors import as_bits, walking_order
+from dualnet.support.integers import ceil_div
+from dualnet_opencl.codegen.launch import Launch
+from dualnet_opencl.codegen.tensors import as_bits, walking_order
+from dualnet_opencl.device.target import Target
+from dualnet_opencl.kernels.registry import Variant, family
 
 _PAD_COORDINATES = 5
 

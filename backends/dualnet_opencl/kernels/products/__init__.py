@@ -12,19 +12,19 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from dualnet.constant import Constant
-from dualnet.expr import F16, F32
-from dualnet.graph import Node, Shape, Value
-from dualnet.integers import ceil_div, round_up
+from dualnet.backend.strides import CHANNELS_LAST, Arrangement, View
+from dualnet.ir.constant import Constant
+from dualnet.ir.expr import F16, F32
+from dualnet.ir.graph import Node, Shape, Value
 from dualnet.ops.convolution import Conv
 from dualnet.ops.elementwise import unfuse
 from dualnet.ops.window import Window
 from dualnet.schedule import Task
-from dualnet.strides import CHANNELS_LAST, Arrangement, View
+from dualnet.support.integers import ceil_div, round_up
+from dualnet_opencl.codegen.launch import Launch
+from dualnet_opencl.codegen.tensors import Result, packed, placement, split_axis, temporary
+from dualnet_opencl.device.target import Target
 from dualnet_opencl.kernels.windows import describe_window
-from dualnet_opencl.launch import Launch
-from dualnet_opencl.target import Target
-from dualnet_opencl.tensors import Result, packed, placement, split_axis, temporary
 
 Axes = tuple[tuple[int, ...], ...]
 

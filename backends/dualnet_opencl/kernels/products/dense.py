@@ -4,16 +4,16 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from dualnet.graph import Node
-from dualnet.integers import ceil_div
+from dualnet.ir.graph import Node
 from dualnet.ops.elementwise import unfuse
 from dualnet.ops.matmul import MatMul
 from dualnet.schedule import Task
+from dualnet.support.integers import ceil_div
+from dualnet_opencl.codegen.launch import Launch
+from dualnet_opencl.codegen.tensors import Result
+from dualnet_opencl.device.target import Target
 from dualnet_opencl.kernels.products import demands, extent_of, multiplies_floats, product_of
-from dualnet_opencl.launch import Launch
-from dualnet_opencl.registry import Variant, family
-from dualnet_opencl.target import Target
-from dualnet_opencl.tensors import Result
+from dualnet_opencl.kernels.registry import Variant, family
 
 _FEW_ROWS = 4
 _ROOMY_GROUP = 256

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from functools import lru_cache
 from typing import TypeVar
 
-from dualnet.integers import ceil_div, round_up
+from dualnet.support.integers import ceil_div, round_up
 from dualnet_opencl.kernels.products import Extent
 
 ROW_CLASSES = (32, 256, 2048, 16384)

@@ -7,18 +7,18 @@ from dataclasses import replace
 
 import numpy as np
 
-from dualnet.expr import F16
-from dualnet.graph import Graph, Node, Shape
-from dualnet.integers import round_up
+from dualnet.backend.strides import View
+from dualnet.ir.expr import F16
+from dualnet.ir.graph import Graph, Node, Shape
 from dualnet.ops.convolution import Conv
 from dualnet.ops.elementwise import copy_op, unfuse
 from dualnet.ops.window import Window, is_planar
 from dualnet.schedule import Task
-from dualnet.strides import View
+from dualnet.support.integers import round_up
+from dualnet_opencl.codegen.launch import Launch
+from dualnet_opencl.codegen.tensors import temporary
+from dualnet_opencl.device.target import Target
 from dualnet_opencl.kernels.products import Operand, Product, chunk_of, pack_columns, product_of
-from dualnet_opencl.launch import Launch
-from dualnet_opencl.target import Target
-from dualnet_opencl.tensors import temporary
 
 _PIXEL = 4
 """Channels to a pixel of a folded image."""

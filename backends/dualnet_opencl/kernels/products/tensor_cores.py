@@ -6,20 +6,19 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cache, partial
 
-from dualnet.expr import F16
-from dualnet.graph import Node
+from dualnet.ir.expr import F16
+from dualnet.ir.graph import Node
 from dualnet.ops.convolution import Conv
 from dualnet.ops.elementwise import unfuse
 from dualnet.ops.matmul import MatMul
 from dualnet.ops.window import is_planar
 from dualnet.schedule import Task
-from dualnet_opencl import hopper
-from dualnet_opencl.kernels import staging
-from dualnet_opencl.kernels.products import demands, extent_of, launch_tiles, product_of, suits_tiles
-from dualnet_opencl.kernels.ranking import Tile, ranked
-from dualnet_opencl.launch import Launch, moves_as_vectors
-from dualnet_opencl.registry import Variant, family
-from dualnet_opencl.target import Target
+from dualnet_opencl.codegen.launch import Launch, moves_as_vectors
+from dualnet_opencl.device import hopper
+from dualnet_opencl.device.target import Target
+from dualnet_opencl.kernels.products import demands, extent_of, launch_tiles, product_of, staging, suits_tiles
+from dualnet_opencl.kernels.products.ranking import Tile, ranked
+from dualnet_opencl.kernels.registry import Variant, family
 
 
 @dataclass(frozen=True)

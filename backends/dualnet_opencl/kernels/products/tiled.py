@@ -7,18 +7,26 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
 
-from dualnet.graph import Node
+from dualnet.ir.graph import Node
 from dualnet.ops.convolution import Conv
 from dualnet.ops.elementwise import unfuse
 from dualnet.ops.matmul import MatMul
 from dualnet.ops.window import is_planar
 from dualnet.schedule import Task
-from dualnet_opencl.kernels import staging
-from dualnet_opencl.kernels.products import Extent, Product, demands, extent_of, launch_tiles, product_of, suits_tiles
-from dualnet_opencl.kernels.ranking import Tile, ranked
-from dualnet_opencl.launch import Launch
-from dualnet_opencl.registry import Variant, family
-from dualnet_opencl.target import Target
+from dualnet_opencl.codegen.launch import Launch
+from dualnet_opencl.device.target import Target
+from dualnet_opencl.kernels.products import (
+    Extent,
+    Product,
+    demands,
+    extent_of,
+    launch_tiles,
+    product_of,
+    staging,
+    suits_tiles,
+)
+from dualnet_opencl.kernels.products.ranking import Tile, ranked
+from dualnet_opencl.kernels.registry import Variant, family
 
 
 @dataclass(frozen=True)

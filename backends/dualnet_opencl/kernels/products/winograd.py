@@ -8,20 +8,20 @@ from functools import partial
 
 import numpy as np
 
-from dualnet.expr import F32
-from dualnet.graph import Node
-from dualnet.integers import ceil_div
+from dualnet.ir.expr import F32
+from dualnet.ir.graph import Node
 from dualnet.ops.convolution import Conv
 from dualnet.ops.elementwise import unfuse
 from dualnet.ops.window import is_planar
 from dualnet.schedule import Task
+from dualnet.support.integers import ceil_div
+from dualnet_opencl.codegen.launch import MAX_ELEMENTS, Launch
+from dualnet_opencl.codegen.tensors import PIXELS, Result, temporary
+from dualnet_opencl.device.target import Target
 from dualnet_opencl.kernels.products import Extent, Operand, Product, demands, pack_columns
-from dualnet_opencl.kernels.tiled import PortableTile, launch_product, portable_tiles
+from dualnet_opencl.kernels.products.tiled import PortableTile, launch_product, portable_tiles
+from dualnet_opencl.kernels.registry import Variant, family
 from dualnet_opencl.kernels.windows import describe_window, over_pixels
-from dualnet_opencl.launch import MAX_ELEMENTS, Launch
-from dualnet_opencl.registry import Variant, family
-from dualnet_opencl.target import Target
-from dualnet_opencl.tensors import PIXELS, Result, temporary
 
 _POINTS = 36
 _FILTER_TRANSFORM = np.array([[6, 0, 0], [-4, -4, -4], [-4, 4, -4], [1, 2, 4], [1, -2, 4], [0, 0, 24]]) / 24

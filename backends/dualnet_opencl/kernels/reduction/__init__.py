@@ -9,18 +9,18 @@ from functools import partial
 import numpy as np
 
 from dualnet.backend import Refusal
-from dualnet.expr import F64, I32, compute_dtype
-from dualnet.graph import Node
-from dualnet.integers import ceil_div, round_up
+from dualnet.backend.strides import View
+from dualnet.ir.expr import F64, I32, compute_dtype
+from dualnet.ir.graph import Node
 from dualnet.ops.elementwise import unfuse
 from dualnet.ops.reduction import ArgReduce, AxisOp, Normalize, Reduce, Softmax
 from dualnet.schedule import Task
-from dualnet.strides import View
-from dualnet_opencl.expressions import c_type, extreme
-from dualnet_opencl.launch import Launch
-from dualnet_opencl.registry import Variant, family
-from dualnet_opencl.target import Target
-from dualnet_opencl.tensors import Result, temporary, walking_order
+from dualnet.support.integers import ceil_div, round_up
+from dualnet_opencl.codegen.expressions import c_type, extreme
+from dualnet_opencl.codegen.launch import Launch
+from dualnet_opencl.codegen.tensors import Result, temporary, walking_order
+from dualnet_opencl.device.target import Target
+from dualnet_opencl.kernels.registry import Variant, family
 
 _COMBINATIONS = {"sum": "a + b", "mean": "a + b", "prod": "a * b", "max": "GREATEST(a, b)", "min": "LEAST(a, b)"}
 _MAX_SHARE = 256

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from dualnet.graph import Shape
-from dualnet.integers import ceil_div
+from dualnet.ir.graph import Shape
 from dualnet.ops.window import Window
-from dualnet_opencl.launch import Launch
+from dualnet.support.integers import ceil_div
+from dualnet_opencl.codegen.launch import Launch
 
 
 def describe_window(launch: Launch, window: Window, image: Shape) -> None:

@@ -5,18 +5,18 @@ from __future__ import annotations
 from collections.abc import Iterator
 from functools import partial
 
-from dualnet.graph import Node
+from dualnet.backend.strides import CHANNELS_LAST, Arrangement
+from dualnet.ir.graph import Node
 from dualnet.ops.convolution import Conv
 from dualnet.ops.elementwise import unfuse
 from dualnet.ops.window import is_planar
 from dualnet.schedule import Task
-from dualnet.strides import CHANNELS_LAST, Arrangement
-from dualnet_opencl.kernels.pooling import feature_lanes
+from dualnet_opencl.codegen.launch import Launch
+from dualnet_opencl.codegen.tensors import PIXELS, Result, placement
+from dualnet_opencl.device.target import Target
+from dualnet_opencl.kernels.registry import Variant, family
 from dualnet_opencl.kernels.windows import describe_window, over_pixels
-from dualnet_opencl.launch import Launch
-from dualnet_opencl.registry import Variant, family
-from dualnet_opencl.target import Target
-from dualnet_opencl.tensors import PIXELS, Result, placement
+from dualnet_opencl.kernels.windows.pooling import feature_lanes
 
 _FEATURES_LAST = Arrangement(((2,), (3,), (1,), (0,)))
 _WEIGHT_GROUPS = ((2,), (3,), (1,), (0,))

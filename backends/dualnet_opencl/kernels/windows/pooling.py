@@ -4,19 +4,19 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from dualnet.expr import F16
-from dualnet.graph import Node
+from dualnet.backend.strides import CHANNELS_LAST, View
+from dualnet.ir.expr import F16
+from dualnet.ir.graph import Node
 from dualnet.ops.elementwise import unfuse
 from dualnet.ops.pooling import Pool, Resample
 from dualnet.ops.window import is_planar
 from dualnet.schedule import Task
-from dualnet.strides import CHANNELS_LAST, View
-from dualnet_opencl.expressions import extreme
+from dualnet_opencl.codegen.expressions import extreme
+from dualnet_opencl.codegen.launch import Launch
+from dualnet_opencl.codegen.tensors import PIXELS, Result, placement
+from dualnet_opencl.device.target import Target
+from dualnet_opencl.kernels.registry import Variant, family
 from dualnet_opencl.kernels.windows import describe_window, over_pixels
-from dualnet_opencl.launch import Launch
-from dualnet_opencl.registry import Variant, family
-from dualnet_opencl.target import Target
-from dualnet_opencl.tensors import PIXELS, Result, placement
 
 _MAX_UNROLLED_WINDOW = 3
 

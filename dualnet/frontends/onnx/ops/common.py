@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
-from dualnet.builder import Builder, normalize_axis
 from dualnet.errors import ModelError
 from dualnet.frontends.onnx.registry import Ints
-from dualnet.graph import Value
+from dualnet.ir.graph import Value
+from dualnet.ops.builder import Builder, normalize_axis
 
 _MAX_LIST = 1 << 20
 

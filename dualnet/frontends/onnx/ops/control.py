@@ -8,14 +8,14 @@ from typing import Any
 
 import numpy as np
 
-from dualnet.builder import normalize_axis
-from dualnet.constant import Constant
 from dualnet.errors import ModelError, require
-from dualnet.expr import F32, I64
 from dualnet.frontends.onnx.bodies import Body, Call
 from dualnet.frontends.onnx.registry import Ints, op
-from dualnet.program import Control, Port
-from dualnet.tracing import fetch
+from dualnet.ir.constant import Constant
+from dualnet.ir.expr import F32, I64
+from dualnet.ir.program import Control, Port
+from dualnet.ops.builder import normalize_axis
+from dualnet.planning.tracing import fetch
 
 
 def _varying(data: Any) -> Any:

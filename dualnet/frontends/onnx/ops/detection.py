@@ -8,17 +8,17 @@ from typing import Literal
 
 import numpy as np
 
-from dualnet.activations import clamp, round_away
-from dualnet.builder import Builder
 from dualnet.errors import require
-from dualnet.expr import F32, I32, I64, Term, call, where
-from dualnet.frontends.lowerings import checked_offsets, iota
 from dualnet.frontends.onnx.ops.common import require_rank
 from dualnet.frontends.onnx.registry import Ints, op
-from dualnet.graph import Value
+from dualnet.frontends.ops import checked_offsets, iota
+from dualnet.ir.expr import F32, I32, I64, Term, call, where
+from dualnet.ir.graph import Value
+from dualnet.ir.program import Host
+from dualnet.ops.activations import clamp, round_away
+from dualnet.ops.builder import Builder
 from dualnet.ops.regions import PoolBins
 from dualnet.ops.roi_align import RoiAlign
-from dualnet.program import Host
 
 
 @op("NonMaxSuppression", action=Host)

@@ -8,14 +8,14 @@ from typing import Literal
 
 import numpy as np
 
-from dualnet import activations
-from dualnet.builder import Builder
 from dualnet.errors import require
-from dualnet.expr import F64, Term, call, compute_dtype, where
 from dualnet.frontends.onnx.ops.common import keeping_shape, scalar
 from dualnet.frontends.onnx.registry import MICROSOFT, op
-from dualnet.graph import Value
+from dualnet.ir.expr import F64, Term, call, compute_dtype, where
+from dualnet.ir.graph import Value
+from dualnet.ops import activations
 from dualnet.ops.bitcast import BitCast
+from dualnet.ops.builder import Builder
 
 _SAME_NAME = "Abs Acos Acosh Asin Asinh Atan Atanh Ceil Cos Cosh Erf Exp Expm1 Floor Log Log1p Neg Not Sign Sin Sinh"
 _UNARY: dict[str, str | Callable[[Term], Term]] = {

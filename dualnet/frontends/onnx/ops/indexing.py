@@ -7,16 +7,16 @@ from typing import Literal
 
 import numpy as np
 
-from dualnet.builder import Builder, normalize_axis
 from dualnet.errors import require
-from dualnet.expr import I64, call, where
-from dualnet.frontends import lowerings
-from dualnet.frontends.lowerings import checked_offsets, iota
+from dualnet.frontends import ops as shared
 from dualnet.frontends.onnx.ops.common import along, move_axis, read_number, require_rank
 from dualnet.frontends.onnx.registry import op
-from dualnet.graph import Value
+from dualnet.frontends.ops import checked_offsets, iota
+from dualnet.ir.expr import I64, call, where
+from dualnet.ir.graph import Value
+from dualnet.ir.program import Host
+from dualnet.ops.builder import Builder, normalize_axis
 from dualnet.ops.scatter import Scatter
-from dualnet.program import Host
 
 Reduction = Literal["none", "add", "mul", "min", "max", "mean"]
 
@@ -47,7 +47,7 @@ def gather_elements(b: Builder, data: Value, indices: Value, *, axis: int = 0) -
 
 @op("GatherND")
 def gather_nd(b: Builder, data: Value, indices: Value, *, batch_dims: int = 0) -> Value:
-    return lowerings.gather_nd(b, data, indices, batch_dims)
+    return shared.gather_nd(b, data, indices, batch_dims)
 
 
 @op("Scatter")
@@ -62,7 +62,7 @@ def scatter_elements(
 
 @op("ScatterND")
 def scatter_nd(b: Builder, data: Value, indices: Value, updates: Value, *, reduction: Reduction = "none") -> Value:
-    return lowerings.scatter_nd(b, data, indices, updates, reduction)
+    return shared.scatter_nd(b, data, indices, updates, reduction)
 
 
 @op("TensorScatter")
@@ -83,7 +83,7 @@ def update_cache(
     places = b.map(lambda p: where(p < 0, capacity, call("mod", p, capacity) if mode == "circular" else p), places)
     rows = b.broadcast(b.unsqueeze(iota(b, batch), 1), places.shape)
     indices = b.concat([b.unsqueeze(rows, 2), b.unsqueeze(places, 2)], 2)
-    written = lowerings.scatter_nd(b, move_axis(b, cache, axis, 1), indices, move_axis(b, update, axis, 1), "none")
+    written = shared.scatter_nd(b, move_axis(b, cache, axis, 1), indices, move_axis(b, update, axis, 1), "none")
     return move_axis(b, written, 1, axis)
 
 
@@ -112,7 +112,7 @@ def reverse_sequence(
     batch, steps = x.shape[batch_axis], x.shape[time_axis]
     ends = b.unsqueeze(checked_lengths(b, lengths, batch, steps), 1)
     sources = b.map(lambda t, end: where(t < end, end - 1 - t, t), iota(b, steps), ends)
-    reversed_rows = lowerings.gather_nd(b, move_axis(b, x, batch_axis, 0), b.unsqueeze(sources, 2), 1)
+    reversed_rows = shared.gather_nd(b, move_axis(b, x, batch_axis, 0), b.unsqueeze(sources, 2), 1)
     return move_axis(b, reversed_rows, 0, batch_axis)
 
 

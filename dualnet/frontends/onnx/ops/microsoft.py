@@ -6,15 +6,15 @@ from typing import Any, Literal
 
 import numpy as np
 
-from dualnet.builder import Builder, normalize_axis
 from dualnet.errors import require
-from dualnet.expr import F32
-from dualnet.frontends.lowerings import iota
 from dualnet.frontends.onnx.ops import elementwise, products, quantized, reductions, windows
 from dualnet.frontends.onnx.ops.common import keeping_shape, move_axis, scalar
 from dualnet.frontends.onnx.ops.quantized import per_column, rescaled, shrunk
 from dualnet.frontends.onnx.registry import MICROSOFT, op
-from dualnet.graph import Value
+from dualnet.frontends.ops import iota
+from dualnet.ir.expr import F32
+from dualnet.ir.graph import Value
+from dualnet.ops.builder import Builder, normalize_axis
 
 Zero = Value | None
 

@@ -5,13 +5,13 @@ from __future__ import annotations
 import math
 from typing import Literal
 
-from dualnet.builder import Builder, normalize_axis
 from dualnet.errors import require
-from dualnet.expr import F32, F64, call, compute_dtype, where
 from dualnet.frontends.onnx.ops.common import along, keeping_shape, require_rank
 from dualnet.frontends.onnx.ops.reductions import sum_of_squares
 from dualnet.frontends.onnx.registry import MICROSOFT, Ints, op
-from dualnet.graph import Value
+from dualnet.ir.expr import F32, F64, call, compute_dtype, where
+from dualnet.ir.graph import Value
+from dualnet.ops.builder import Builder, normalize_axis
 from dualnet.ops.lrn import lrn
 from dualnet.ops.reduction import Normalize
 

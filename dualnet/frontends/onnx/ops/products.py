@@ -6,12 +6,12 @@ import math
 import re
 from collections import Counter
 
-from dualnet.builder import Builder
 from dualnet.errors import require
-from dualnet.expr import F64
 from dualnet.frontends.onnx.ops.common import keeping_shape, move_axis, require_rank
 from dualnet.frontends.onnx.registry import MICROSOFT, op
-from dualnet.graph import Value
+from dualnet.ir.expr import F64
+from dualnet.ir.graph import Value
+from dualnet.ops.builder import Builder
 from dualnet.ops.determinant import Determinant
 
 

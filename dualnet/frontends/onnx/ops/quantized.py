@@ -9,17 +9,17 @@ from typing import Any, Literal
 
 import numpy as np
 
-from dualnet.activations import clamp
-from dualnet.builder import Builder, normalize_axis
 from dualnet.errors import require
-from dualnet.expr import F32, I32, Term, call, compute_dtype
-from dualnet.frontends.lowerings import iota
 from dualnet.frontends.onnx.datatypes import NARROW, native
 from dualnet.frontends.onnx.ops.common import along, keeping_shape, scalar
 from dualnet.frontends.onnx.ops.windows import conv
 from dualnet.frontends.onnx.registry import op
-from dualnet.graph import Value
-from dualnet.integers import ceil_div
+from dualnet.frontends.ops import iota
+from dualnet.ir.expr import F32, I32, Term, call, compute_dtype
+from dualnet.ir.graph import Value
+from dualnet.ops.activations import clamp
+from dualnet.ops.builder import Builder, normalize_axis
+from dualnet.support.integers import ceil_div
 
 _SHRINK = 2.0**-8
 """Scales 8-bit operands without rounding, so that their sums of products stay within float16's range."""

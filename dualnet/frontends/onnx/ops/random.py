@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import numpy as np
 
-from dualnet.builder import Builder
-from dualnet.expr import F32, I32, where
 from dualnet.frontends.onnx.ops.common import read_number, scalar
 from dualnet.frontends.onnx.registry import Ints, op
-from dualnet.frontends.random import draw, multinomial, normal
-from dualnet.graph import Value
+from dualnet.frontends.ops.random import draw, multinomial, normal
+from dualnet.ir.expr import F32, I32, where
+from dualnet.ir.graph import Value
+from dualnet.ops.builder import Builder
 
 
 def _seeded(b: Builder, state: Value, seed: float | None) -> Value:

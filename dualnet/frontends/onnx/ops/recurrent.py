@@ -12,17 +12,17 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-from dualnet import activations as functions
-from dualnet.builder import Builder
 from dualnet.errors import InputError, require
-from dualnet.expr import Term, call
 from dualnet.frontends.onnx.bodies import Call
 from dualnet.frontends.onnx.ops.common import move_axis, require_rank
 from dualnet.frontends.onnx.ops.indexing import checked_lengths
 from dualnet.frontends.onnx.registry import Floats, op
-from dualnet.graph import Value
-from dualnet.program import Control, Inline, Lower, Program, Statement
-from dualnet.tracing import fetch
+from dualnet.ir.expr import Term, call
+from dualnet.ir.graph import Value
+from dualnet.ir.program import Control, Inline, Lower, Program, Statement
+from dualnet.ops import activations as functions
+from dualnet.ops.builder import Builder
+from dualnet.planning.tracing import fetch
 
 _CHUNK = 32
 _ACTIVATIONS: dict[str, tuple[Callable[..., Term], Floats]] = {  # with the defaults of the parameters that it takes

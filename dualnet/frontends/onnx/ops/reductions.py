@@ -5,12 +5,12 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 
-from dualnet.builder import Builder, normalize_axis
-from dualnet.expr import F64, Term, call, where
-from dualnet.frontends.lowerings import cumulative, iota
 from dualnet.frontends.onnx.ops.common import along, read_int, read_optional
 from dualnet.frontends.onnx.registry import Ints, op
-from dualnet.graph import Value
+from dualnet.frontends.ops import cumulative, iota
+from dualnet.ir.expr import F64, Term, call, where
+from dualnet.ir.graph import Value
+from dualnet.ops.builder import Builder, normalize_axis
 from dualnet.ops.log_sum_exp import log_sum_exp
 from dualnet.ops.ordering import TopK
 from dualnet.ops.reduction import ArgReduce, Softmax

@@ -9,12 +9,12 @@ from typing import Any, Literal
 
 import numpy as np
 
-from dualnet.builder import Builder
 from dualnet.errors import require
-from dualnet.expr import F32, F64, I32, call
 from dualnet.frontends.onnx.ops.common import along, distinct_axes, read_ints
 from dualnet.frontends.onnx.registry import Floats, Ints, op
-from dualnet.graph import Value
+from dualnet.ir.expr import F32, F64, I32, call
+from dualnet.ir.graph import Value
+from dualnet.ops.builder import Builder
 from dualnet.ops.pooling import Resample
 
 Coordinates = Literal[

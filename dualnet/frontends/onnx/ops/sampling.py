@@ -10,16 +10,16 @@ from typing import Literal
 
 import numpy as np
 
-from dualnet.activations import clamp
-from dualnet.builder import Builder
 from dualnet.errors import require
-from dualnet.expr import I64, Term, call, compute_dtype, where
-from dualnet.frontends.lowerings import iota
 from dualnet.frontends.onnx.ops.common import move_axis, require_rank
 from dualnet.frontends.onnx.ops.resize import cubic_weight
 from dualnet.frontends.onnx.ops.windows import kernel_size, make_window, window_cells, with_bias
 from dualnet.frontends.onnx.registry import Ints, op
-from dualnet.graph import Value
+from dualnet.frontends.ops import iota
+from dualnet.ir.expr import I64, Term, call, compute_dtype, where
+from dualnet.ir.graph import Value
+from dualnet.ops.activations import clamp
+from dualnet.ops.builder import Builder
 
 _NEIGHBOURS = {"nearest": (0,), "linear": (0, 1), "cubic": (-1, 0, 1, 2)}
 

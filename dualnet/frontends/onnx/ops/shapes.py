@@ -8,16 +8,16 @@ from typing import Any, Literal
 
 import numpy as np
 
-from dualnet.builder import Builder, normalize_axis
-from dualnet.constant import Constant
 from dualnet.errors import ModelError, require
-from dualnet.expr import F32, F64, I64, where
-from dualnet.frontends.lowerings import iota, pad_from_image
 from dualnet.frontends.onnx.ops.common import distinct_axes, read_ints, read_number, read_optional, require_rank, scalar
 from dualnet.frontends.onnx.registry import Ints, op
-from dualnet.graph import Value
-from dualnet.integers import ceil_div
+from dualnet.frontends.ops import iota, pad_from_image
+from dualnet.ir.constant import Constant
+from dualnet.ir.expr import F32, F64, I64, where
+from dualnet.ir.graph import Value
+from dualnet.ops.builder import Builder, normalize_axis
 from dualnet.ops.elementwise import broadcast_shapes
+from dualnet.support.integers import ceil_div
 
 
 @op("Identity")

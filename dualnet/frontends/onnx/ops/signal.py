@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import numpy as np
 
-from dualnet.builder import Builder, normalize_axis
 from dualnet.errors import require
-from dualnet.expr import F32, F64
-from dualnet.frontends.lowerings import iota
 from dualnet.frontends.onnx.ops.common import along, read_int, read_number, require_rank
 from dualnet.frontends.onnx.registry import op
-from dualnet.graph import Value
+from dualnet.frontends.ops import iota
+from dualnet.ir.expr import F32, F64
+from dualnet.ir.graph import Value
+from dualnet.ops.builder import Builder, normalize_axis
 from dualnet.ops.fourier import Fourier
 
 

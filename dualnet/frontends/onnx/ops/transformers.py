@@ -4,15 +4,15 @@ from __future__ import annotations
 
 from typing import Literal
 
-from dualnet.builder import Builder
 from dualnet.errors import require
-from dualnet.expr import I32, where
-from dualnet.frontends.lowerings import iota
 from dualnet.frontends.onnx.ops.common import keeping_shape, require_rank
 from dualnet.frontends.onnx.ops.normalization import layer_norm
 from dualnet.frontends.onnx.ops.shapes import cut
 from dualnet.frontends.onnx.registry import MICROSOFT, Ints, op
-from dualnet.graph import Value
+from dualnet.frontends.ops import iota
+from dualnet.ir.expr import I32, where
+from dualnet.ir.graph import Value
+from dualnet.ops.builder import Builder
 from dualnet.ops.matmul import Attention
 
 

@@ -8,18 +8,18 @@ from typing import Literal
 
 import numpy as np
 
-from dualnet.builder import Builder
 from dualnet.errors import require
-from dualnet.expr import I64, call
-from dualnet.frontends.lowerings import iota, scatter_nd
 from dualnet.frontends.onnx.ops.common import along, read_ints, require_rank
 from dualnet.frontends.onnx.registry import Ints, op
-from dualnet.graph import Shape, Value
-from dualnet.integers import ceil_div
+from dualnet.frontends.ops import iota, scatter_nd
+from dualnet.ir.expr import I64, call
+from dualnet.ir.graph import Shape, Value
+from dualnet.ops.builder import Builder
 from dualnet.ops.convolution import Conv, ConvTranspose
 from dualnet.ops.pooling import Pool
 from dualnet.ops.reduction import ArgReduce
 from dualnet.ops.window import Window
+from dualnet.support.integers import ceil_div
 
 AutoPad = Literal["NOTSET", "SAME_UPPER", "SAME_LOWER", "VALID", ""]
 

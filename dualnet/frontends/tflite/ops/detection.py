@@ -5,9 +5,9 @@ from __future__ import annotations
 import numpy as np
 
 from dualnet.errors import InputError, require
-from dualnet.expr import F32, I32
 from dualnet.frontends.tflite.attributes import BOOL, NEEDED_FLOAT, NEEDED_INT, Field, flexible
 from dualnet.frontends.tflite.registry import Node, lowers
+from dualnet.ir.expr import F32, I32
 
 
 def _overlaps(box: np.ndarray, boxes: np.ndarray) -> np.ndarray:

@@ -8,13 +8,13 @@ from typing import Any
 
 import numpy as np
 
-from dualnet import activations
-from dualnet.builder import Builder
 from dualnet.errors import require
-from dualnet.expr import F32, F64, I32, Term, call
 from dualnet.frontends.tflite.attributes import ACTIVATION, BOOL, FLOAT, FLOATS, INT, UNREAD, builtin
 from dualnet.frontends.tflite.registry import Node, lowers
-from dualnet.graph import Value
+from dualnet.ir.expr import F32, F64, I32, Term, call
+from dualnet.ir.graph import Value
+from dualnet.ops import activations
+from dualnet.ops.builder import Builder
 
 Function = str | Callable[..., Term]
 

@@ -6,14 +6,14 @@ import math
 
 import numpy as np
 
-from dualnet.builder import Builder
 from dualnet.errors import require
-from dualnet.expr import F32, I32, call
 from dualnet.frontends.tflite.attributes import ACTIVATION, BOOL, INT, PADDING, UNREAD, builtin
-from dualnet.frontends.tflite.lowerings.elementwise import activate
-from dualnet.frontends.tflite.lowerings.windows import channels_first, channels_last, pooling_window
+from dualnet.frontends.tflite.ops.elementwise import activate
+from dualnet.frontends.tflite.ops.windows import channels_first, channels_last, pooling_window
 from dualnet.frontends.tflite.registry import Node, counting, lowers, require_rank, sizes
-from dualnet.graph import Value
+from dualnet.ir.expr import F32, I32, call
+from dualnet.ir.graph import Value
+from dualnet.ops.builder import Builder
 from dualnet.ops.pooling import Pool, Resample
 
 _POOL = builtin(5, padding=PADDING, stride_w=INT, stride_h=INT, filter_w=INT, filter_h=INT, activation=ACTIVATION)

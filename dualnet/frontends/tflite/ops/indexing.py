@@ -6,15 +6,15 @@ import math
 
 import numpy as np
 
-from dualnet.activations import clamp
-from dualnet.builder import Builder, normalize_axis
 from dualnet.errors import InputError, require
-from dualnet.expr import I64, where
-from dualnet.frontends import lowerings as shared
+from dualnet.frontends import ops as shared
 from dualnet.frontends.tflite.attributes import BOOL, INT, UNREAD, Field, builtin
-from dualnet.frontends.tflite.lowerings.shapes import margins
+from dualnet.frontends.tflite.ops.shapes import margins
 from dualnet.frontends.tflite.registry import Node, counting, integers, lowers, sizes
-from dualnet.graph import Value
+from dualnet.ir.expr import I64, where
+from dualnet.ir.graph import Value
+from dualnet.ops.activations import clamp
+from dualnet.ops.builder import Builder, normalize_axis
 from dualnet.ops.ordering import TopK
 
 _OUT_OF_RANGE = (1 << 31) - 1

@@ -10,13 +10,10 @@ from dataclasses import replace
 
 import numpy as np
 
-from dualnet import bits
-from dualnet.builder import Builder
 from dualnet.errors import require
-from dualnet.expr import BOOL, F32, I32, I64, trace
 from dualnet.frontends.tflite.attributes import ACTIVATION, NEEDED_INT, ONE, PADDING, Field, flexible
-from dualnet.frontends.tflite.lowerings.elementwise import activate
-from dualnet.frontends.tflite.lowerings.windows import (
+from dualnet.frontends.tflite.ops.elementwise import activate
+from dualnet.frontends.tflite.ops.windows import (
     channels_first,
     channels_last,
     check_padded_size,
@@ -24,9 +21,12 @@ from dualnet.frontends.tflite.lowerings.windows import (
     sliding,
 )
 from dualnet.frontends.tflite.registry import Node, lowers, require_rank
-from dualnet.graph import Value
-from dualnet.layout import WORD_BITS
+from dualnet.ir.expr import BOOL, F32, I32, I64, trace
+from dualnet.ir.graph import Value
+from dualnet.ir.layout import WORD_BITS
+from dualnet.ops import bits
 from dualnet.ops.binary import U32, word_count
+from dualnet.ops.builder import Builder
 from dualnet.ops.elementwise import Map
 from dualnet.ops.pooling import Pool
 

@@ -5,14 +5,14 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
-from dualnet.builder import Builder
 from dualnet.errors import require
-from dualnet.expr import F32
 from dualnet.frontends.tflite.attributes import ACTIVATION, BOOL, INT, ONE, PADDING, UNREAD, Field, builtin
-from dualnet.frontends.tflite.lowerings.elementwise import activate
-from dualnet.frontends.tflite.lowerings.windows import channels_first, channels_last, check_padded_size, sliding
+from dualnet.frontends.tflite.ops.elementwise import activate
+from dualnet.frontends.tflite.ops.windows import channels_first, channels_last, check_padded_size, sliding
 from dualnet.frontends.tflite.registry import Node, lowers, require_rank, sizes
-from dualnet.graph import Value
+from dualnet.ir.expr import F32
+from dualnet.ir.graph import Value
+from dualnet.ops.builder import Builder
 from dualnet.ops.convolution import Conv, ConvTranspose
 from dualnet.ops.movement import Pad
 

@@ -7,10 +7,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from dualnet.activations import clamp
-from dualnet.builder import Builder
 from dualnet.errors import require
-from dualnet.expr import F32, I32, Term, call, where
 from dualnet.frontends.tflite.attributes import (
     ACTIVATION,
     FLOAT,
@@ -22,11 +19,14 @@ from dualnet.frontends.tflite.attributes import (
     c_struct,
     flexible,
 )
-from dualnet.frontends.tflite.lowerings.elementwise import activate
-from dualnet.frontends.tflite.lowerings.layers import convolve_transposed, weighted
-from dualnet.frontends.tflite.lowerings.windows import per_axis, sliding
+from dualnet.frontends.tflite.ops.elementwise import activate
+from dualnet.frontends.tflite.ops.layers import convolve_transposed, weighted
+from dualnet.frontends.tflite.ops.windows import per_axis, sliding
 from dualnet.frontends.tflite.registry import Node, counting, lowers, require_rank
-from dualnet.graph import Value
+from dualnet.ir.expr import F32, I32, Term, call, where
+from dualnet.ir.graph import Value
+from dualnet.ops.activations import clamp
+from dualnet.ops.builder import Builder
 
 _STRIDES = {"padding": STRUCT_PADDING, "stride_w": INT, "stride_h": INT}
 _POOL = c_struct(**_STRIDES, filter_w=INT, filter_h=INT, activation=ACTIVATION)

@@ -5,13 +5,13 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-from dualnet.activations import clamp
-from dualnet.builder import Builder
 from dualnet.errors import require
 from dualnet.frontends.tflite.attributes import ACTIVATION, BOOL, FLOAT, UNREAD, Field, builtin
-from dualnet.frontends.tflite.lowerings.elementwise import activate
+from dualnet.frontends.tflite.ops.elementwise import activate
 from dualnet.frontends.tflite.registry import Node, lowers, require_rank
-from dualnet.graph import Value
+from dualnet.ir.graph import Value
+from dualnet.ops.activations import clamp
+from dualnet.ops.builder import Builder
 from dualnet.ops.reduction import Normalize
 
 Operands = Sequence[Any]

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from dualnet.builder import Builder, normalize_axis
 from dualnet.errors import require
-from dualnet.expr import call
 from dualnet.frontends.tflite.attributes import ACTIVATION, BOOL, FLOAT, INT, UNREAD, builtin
-from dualnet.frontends.tflite.lowerings.elementwise import activate
+from dualnet.frontends.tflite.ops.elementwise import activate
 from dualnet.frontends.tflite.registry import Node, integers, lowers
-from dualnet.graph import Value
+from dualnet.ir.expr import call
+from dualnet.ir.graph import Value
+from dualnet.ops.builder import Builder, normalize_axis
 from dualnet.ops.lrn import lrn
 from dualnet.ops.reduction import ArgReduce, Softmax
 

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import zlib
 
-from dualnet.builder import Builder
-from dualnet.frontends import random
+from dualnet.frontends.ops import random
 from dualnet.frontends.tflite.attributes import LONG, builtin
 from dualnet.frontends.tflite.registry import Node, lowers, sizes
-from dualnet.graph import Value
+from dualnet.ir.graph import Value
+from dualnet.ops.builder import Builder
 
 _SEEDS = builtin(114, seed=LONG, second_seed=LONG)
 

@@ -8,15 +8,15 @@ from typing import Any
 
 import numpy as np
 
-from dualnet.builder import Builder, normalize_axis
 from dualnet.errors import require
-from dualnet.expr import I32
 from dualnet.frontends.tflite.attributes import ACTIVATION, BOOL, INT, INTS, UNREAD, builtin
-from dualnet.frontends.tflite.lowerings.elementwise import activate
+from dualnet.frontends.tflite.ops.elementwise import activate
 from dualnet.frontends.tflite.registry import Node, counting, integers, lowers, sizes
-from dualnet.graph import Value
-from dualnet.integers import ceil_div
+from dualnet.ir.expr import I32
+from dualnet.ir.graph import Value
+from dualnet.ops.builder import Builder, normalize_axis
 from dualnet.ops.elementwise import broadcast_shapes
+from dualnet.support.integers import ceil_div
 
 
 def _first_part(x: Any) -> Value:

@@ -6,12 +6,12 @@ from typing import Any
 
 import numpy as np
 
-from dualnet.builder import Builder
-from dualnet.constant import Constant
 from dualnet.errors import require
-from dualnet.expr import F32, F64, call
 from dualnet.frontends.tflite.registry import Node, lowers, sizes
-from dualnet.graph import Value
+from dualnet.ir.constant import Constant
+from dualnet.ir.expr import F32, F64, call
+from dualnet.ir.graph import Value
+from dualnet.ops.builder import Builder
 
 
 def _waves(b: Builder, samples: int, bins: int, length: int) -> list[Value]:

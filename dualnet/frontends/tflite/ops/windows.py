@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from dualnet.builder import Builder
 from dualnet.errors import require
 from dualnet.frontends.tflite.registry import Node, require_rank
-from dualnet.graph import Shape, Value
-from dualnet.integers import ceil_div
+from dualnet.ir.graph import Shape, Value
+from dualnet.ops.builder import Builder
 from dualnet.ops.window import Window
+from dualnet.support.integers import ceil_div
 
 
 def channels_first(b: Builder, x: Value, rank: int = 4) -> Value:

@@ -1,0 +1,1 @@
+"""What this machine's CPU and memory offer. It uses only the core."""

@@ -1,0 +1,1 @@
+"""Kernels on packed bits. They may use `common`."""

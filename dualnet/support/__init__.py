@@ -1,0 +1,1 @@
+"""Plumbing that knows nothing of networks. It may use only `errors`."""
