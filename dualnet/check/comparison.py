@@ -18,7 +18,8 @@ import numpy as np
 
 from dualnet.check import advice, gaps
 from dualnet.check.bounds import Arithmetic
-from dualnet.check.report import Report, StepResult
+from dualnet.check.findings import StepResult
+from dualnet.check.report import Report
 from dualnet.check.reproducer import Reproducer
 from dualnet.check.rewrites import wrong_rewrite
 from dualnet.check.side import Side

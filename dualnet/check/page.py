@@ -6,13 +6,9 @@ import html
 import math
 from collections.abc import Iterator
 from importlib.resources import files
-from typing import TYPE_CHECKING
 
-from dualnet.check.report import FORMAT_VERSION, figure
+from dualnet.check.findings import FORMAT_VERSION, Findings, StepResult, figure
 from dualnet.support.text import printable
-
-if TYPE_CHECKING:
-    from dualnet.check.report import Report, StepResult
 
 _WIDTH, _HEIGHT, _LEFT, _RIGHT, _TOP, _BOTTOM = 1080, 360, 52, 20, 44, 34
 _LOWEST_DECADE = -9
@@ -24,7 +20,7 @@ def _text(content: object) -> str:
     return html.escape(printable(str(content)))
 
 
-def render(report: Report) -> str:
+def render(report: Findings) -> str:
     first = report.first
     verdict = f"{'OK' if report.ok else 'Failed'}: {report.headline()}"
     reason = f'<p>{_text(first.reason)} <a href="#step{first.index}">Step {first.index}</a></p>' if first else ""
@@ -63,11 +59,11 @@ drifted apart by then. Both are shares of the tensor's largest value. A dot lead
 </html>"""
 
 
-def _side_class(report: Report, step: StepResult) -> str:
+def _side_class(report: Findings, step: StepResult) -> str:
     return f"side{[side.name for side in report.sides].index(step.side)}"
 
 
-def _row(report: Report, step: StepResult) -> str:
+def _row(report: Findings, step: StepResult) -> str:
     reason = f'<p class="reason">{_text(step.reason)}</p>' if step.reason else ""
     words = "".join(f'<td class="code">{_text(cell)}</td>' for cell in (step.op, step.kernel, step.result))
     figures = "".join(f'<td class="figure">{figure(x)}</td>' for x in (step.error, step.tolerance, step.drift))
@@ -82,7 +78,7 @@ def _row(report: Report, step: StepResult) -> str:
 class _Plot:
     """Errors on a logarithmic axis, with a lane for 0 below it and one for infinity above."""
 
-    def __init__(self, report: Report) -> None:
+    def __init__(self, report: Findings) -> None:
         self._report, steps = report, report.steps
         self._ranks = {position: rank for rank, position in enumerate(sorted({step.position for step in steps}))}
         shares = [x for s in steps for x in (s.error, s.tolerance, s.drift) if x and math.isfinite(x)] or [1e-6]

@@ -15,7 +15,8 @@ import numpy as np
 
 from dualnet.check import gaps, symptoms
 from dualnet.check.comparison import Comparison
-from dualnet.check.report import Report, SideInfo, StepResult
+from dualnet.check.findings import SideInfo, StepResult
+from dualnet.check.report import Report
 from dualnet.check.side import Side
 from dualnet.errors import BackendError, InputError
 from dualnet.frontends.source import Source, is_tflite

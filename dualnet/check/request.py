@@ -15,13 +15,12 @@ from dualnet.check.side import Side
 from dualnet.errors import InputError
 from dualnet.frontends import open_model, read_model
 from dualnet.frontends.source import Source
-from dualnet.ir.program import RANDOM_STATE
+from dualnet.ir.program import RANDOM_STATE, fetch
 from dualnet.options import Options
 from dualnet.planning.feeds import accept
 from dualnet.planning.node_names import check_node_names
 from dualnet.planning.runner import Runner
 from dualnet.planning.selection import Selector
-from dualnet.planning.tracing import fetch
 
 DEFAULT_BACKENDS = ("cpu", "opencl")
 _OF_ONE_DEVICE = ("device", "storage", "kernels", "tuning", "tuning_file")

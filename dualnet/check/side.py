@@ -10,7 +10,7 @@ from weakref import WeakKeyDictionary
 import numpy as np
 
 from dualnet.backend import Executable, Refusal
-from dualnet.check.report import SideInfo
+from dualnet.check.findings import SideInfo
 from dualnet.ir.expr import F16, F32, compute_dtype
 from dualnet.ir.graph import Graph, Node, Type, Value, make_node
 from dualnet.ir.tensor import on_host

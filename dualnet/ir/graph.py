@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, ClassVar, NamedTuple
+from typing import ClassVar, NamedTuple
 
 import numpy as np
 
@@ -15,9 +15,6 @@ from dualnet.errors import ModelError, blaming, describe_shape
 from dualnet.ir.constant import Constant
 from dualnet.ir.expr import F64, compute_dtype
 from dualnet.ir.layout import DTYPE_NAMES
-
-if TYPE_CHECKING:
-    from dualnet.ops.builder import Builder
 
 Shape = tuple[int, ...]
 
@@ -81,10 +78,6 @@ class Op:
     def exact(self, *arrays: np.ndarray) -> np.ndarray | list[np.ndarray]:
         """The reference with all float arithmetic in float64."""
         return self.reference(*(array.astype(F64) if array.dtype.kind == "f" else array for array in arrays))
-
-    def decompose(self, b: Builder, *inputs: Value) -> Value | list[Value] | None:
-        """The same computation from simpler ops, for a backend that has no kernel for this one."""
-        return None
 
     def terms(self, *inputs: Value) -> int:
         """How many terms are summed into one output element."""

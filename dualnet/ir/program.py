@@ -11,6 +11,7 @@ import numpy as np
 from dualnet.errors import describe_shape
 from dualnet.ir.constant import Constant
 from dualnet.ir.layout import DTYPE_NAMES, Layout
+from dualnet.ir.tensor import on_host
 
 RANDOM_STATE = "\0random"
 """The name of a uint32 pair, the network's seed and the run's number, that a program with `random` set is fed."""
@@ -92,7 +93,7 @@ class Host:
 class Control:
     """`function(call, *inputs)` between plans, returning a tuple. `call(program, feeds)` runs a body, as a loop must.
 
-    Inputs come as they lie: arrays, device arrays or constants. `tracing.fetch` brings any of them to the host.
+    Inputs come as they lie: arrays, device arrays or constants. `fetch` brings any of them to the host.
     """
 
     function: Callable[..., tuple[Any, ...]]
@@ -123,6 +124,13 @@ class Program:
     metadata: Mapping[str, Any] = field(default_factory=dict)
     inner: bool = False
     """A body, whose results stay inside the network. So they may be its own feeds or constants, without a copy."""
+
+
+def fetch(data: Any) -> Any:
+    """Live data as arrays on the host."""
+    if data is None or isinstance(data, list):
+        return data and [fetch(item) for item in data]
+    return data.array() if isinstance(data, Constant) else on_host(data)
 
 
 _PASS_ON = Lower(lambda _, *inputs: inputs)

@@ -10,21 +10,17 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING
 
 import numpy as np
 
 from dualnet.errors import ModelError
-from dualnet.ir.expr import BOOL, F32, I32, Term, call, compute_dtype, where
+from dualnet.ir.expr import BOOL, F32, I32, compute_dtype
 from dualnet.ir.graph import Op, Shape, Type, Value
 from dualnet.ir.layout import WORD_BITS, pack_bits, unpack_bits
 from dualnet.ops.convolution import Conv
 from dualnet.ops.pooling import Pool
 from dualnet.ops.window import Window
 from dualnet.support.integers import ceil_div
-
-if TYPE_CHECKING:
-    from dualnet.ops.builder import Builder
 
 U32 = np.dtype(np.uint32)
 MAX_TERMS = 1 << 24
@@ -68,20 +64,6 @@ class PackBits(Op):
         x, (low, high) = arrays[0][:, :, None], (bound.T[:, :, None, None] for bound in arrays[1:])
         return _pack_planes(((low <= x) & (x <= high)) ^ np.array(self.outside)[:, None, None])
 
-    def decompose(self, b: Builder, *inputs: Value) -> Value:
-        (batch, features, *image), planes = inputs[0].shape, len(self.outside)
-        low, high = (b.reshape(b.transpose(bound, (1, 0)), (features, planes, 1, 1)) for bound in inputs[1:])
-        outside = b.constant(np.array(self.outside)[:, None, None])
-        places = b.constant(np.arange(features)[:, None, None, None] % WORD_BITS, U32)
-
-        def bit(x: Term, low: Term, high: Term, outside: Term, place: Term) -> Term:
-            return (((low <= x) & (x <= high)) ^ outside).cast(U32) << place
-
-        bits = b.map(bit, b.unsqueeze(inputs[0], 2), low, high, outside, places)
-        bits = b.pad(bits, [0] * 5, [0, -features % WORD_BITS, 0, 0, 0])
-        words = b.reduce(b.reshape(bits, (batch, word_count(features), WORD_BITS, -1)), "sum", [2])
-        return b.reshape(words, (batch, -1, *image))
-
 
 @dataclass(frozen=True)
 class UnpackBits(Op):
@@ -98,12 +80,6 @@ class UnpackBits(Op):
 
     def reference(self, *arrays: np.ndarray) -> np.ndarray:
         return unpack_bits(arrays[0], 1, self.features)
-
-    def decompose(self, b: Builder, *inputs: Value) -> Value:
-        batch, _, *image = inputs[0].shape
-        masks = b.constant(1 << np.arange(WORD_BITS, dtype=U32)[:, None, None])
-        bits = b.map(lambda word, mask: call("ne", word & mask, 0), b.unsqueeze(inputs[0], 2), masks)
-        return b.narrow(b.reshape(bits, (batch, -1, *image)), 1, 0, self.features)
 
 
 @dataclass(frozen=True)
@@ -158,23 +134,10 @@ class BinaryConv(Op):
         margins = [(0, 0), (0, 0), *zip(self.window.before, self.window.after, strict=True)]
         x = x.reshape(batch, self.groups * self.depth, *image)
         x = np.pad(x, margins, constant_values=self.pad_value * self.planes)
-        return self._unpadded.reference(x, np.where(unpack_bits(weights, 1, self.depth), np.int8(1), np.int8(-1)))
-
-    def decompose(self, b: Builder, *inputs: Value) -> Value:
-        """A float convolution, which serves weights that are not constant."""
-
-        def signs(words: Value) -> Value:
-            return b.map(lambda bit: where(bit, 1.0, -1.0), b.add(UnpackBits(self.depth), words))
-
-        words, weights = inputs
-        batch, _, *image = words.shape
-        rows = b.reshape(words, (batch * self.groups, -1, self.planes, math.prod(image)))
-        x = b.reshape(b.reduce(signs(rows), "sum", [2] * (self.planes > 1)), (batch, -1, *image))
-        x = b.pad(x, (0, 0, *self.window.before), (0, 0, *self.window.after), self.pad_value * self.planes)
-        return b.add(self._unpadded, x, signs(weights))
+        return self.unpadded.reference(x, np.where(unpack_bits(weights, 1, self.depth), np.int8(1), np.int8(-1)))
 
     @property
-    def _unpadded(self) -> Conv:
+    def unpadded(self) -> Conv:
         return Conv(replace(self.window, before=(0, 0), after=(0, 0)), self.groups, direct=True)
 
     def terms(self, *inputs: Value) -> int:
@@ -201,11 +164,6 @@ class BinaryConvToBits(Op):
     def reference(self, *arrays: np.ndarray) -> np.ndarray:
         words, weights, thresholds = arrays
         return _pack_planes(self.conv.reference(words, weights)[:, :, None] >= thresholds.T[:, :, None, None])
-
-    def decompose(self, b: Builder, *inputs: Value) -> Value:
-        words, weights, thresholds = inputs
-        low, high = b.cast(thresholds, F32), b.constant(np.full(thresholds.shape, np.inf, F32))
-        return b.add(PackBits((False,) * thresholds.shape[0]), b.add(self.conv, words, weights), low, high)
 
     def flops(self, inputs: Sequence[Value], outputs: Sequence[Value]) -> int:
         return self.conv.flops(inputs, outputs)

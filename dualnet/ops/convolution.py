@@ -6,7 +6,6 @@ import itertools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -15,10 +14,6 @@ from dualnet.ir.expr import F64, compute_dtype
 from dualnet.ir.graph import Op, Shape, Type, Value
 from dualnet.ops.movement import last_axes
 from dualnet.ops.window import Window
-from dualnet.support.integers import ceil_div
-
-if TYPE_CHECKING:
-    from dualnet.ops.builder import Builder
 
 
 def _check_operands(x: Value, weights: Value, window: Window, groups: int) -> None:
@@ -68,29 +63,6 @@ class Conv(Op):
             total += _mix_channels(pixels, np.ascontiguousarray(last_axes(weights, tap)), self.groups)
         return total
 
-    def decompose(self, b: Builder, *inputs: Value) -> Value | None:
-        x, weights = inputs
-        if self.window.rank == 1:
-            flat = b.add(Conv(self.window.along(None, 0), self.groups), b.unsqueeze(x, 2), b.unsqueeze(weights, 2))
-            return b.squeeze(flat, 2)
-        return self._plane_by_plane(b, x, weights) if self.window.rank > 2 else None
-
-    def _plane_by_plane(self, b: Builder, x: Value, weights: Value) -> Value:
-        """The first sliding axis joins the batch, and its taps join the channels."""
-        window, rest = self.window, range(3, x.rank)
-        batch, depth = x.shape[0], window.positions(x.shape[2:])[0]
-        before, after = ([0, 0, side[0]] + [0] * len(rest) for side in (window.before, window.after))
-        x = b.pad(x, before, after)
-        starts = range(0, window.span[0], window.dilation[0])
-        planes = [b.unsqueeze(b.narrow(x, 2, start, depth, window.stride[0]), 2) for start in starts]
-        stacked = b.transpose(b.concat(planes, 2), (0, 3, 1, 2, *(axis + 1 for axis in rest)))
-        result = b.add(
-            Conv(window.along(*range(1, window.rank)), self.groups),
-            b.reshape(stacked, (batch * depth, -1, *x.shape[3:])),
-            b.reshape(weights, (weights.shape[0], -1, *weights.shape[3:])),
-        )
-        return b.transpose(b.reshape(result, (batch, depth, *result.shape[1:])), (0, 2, 1, *rest))
-
     def terms(self, *inputs: Value) -> int:
         return math.prod(inputs[1].shape[1:])
 
@@ -127,39 +99,6 @@ class ConvTranspose(Op):
             target = last_axes(total, (slice(i * gap, i * gap + far, step) for i, gap, far, step in cuts))
             target += _mix_channels(x, last_axes(weights, tap), self.groups)
         return last_axes(total, (slice(cut, cut + n) for cut, n in zip(window.before, self.size, strict=True)))
-
-    def decompose(self, b: Builder, *inputs: Value) -> Value:
-        """One ordinary convolution computes every phase of the stride as channels, which are then interleaved."""
-        x, weights = inputs
-        window, features, rank = self.window, weights.shape[0], self.window.rank
-        taps = tuple(map(ceil_div, window.span, window.stride))
-        for axis in range(rank):
-            weights = self._split_phases(b, weights, axis, taps[axis])
-        # Phases go outside the features of a group, so that interleaving moves whole pixels.
-        phases = math.prod(window.stride)
-        grouped = b.reshape(weights, (self.groups, features // self.groups, phases, -1))
-        weights = b.reshape(b.transpose(grouped, (0, 2, 1, 3)), (features * phases, -1, *taps))
-        halo, ones = tuple(count - 1 for count in taps), (1,) * rank
-        y = b.add(Conv(Window(taps, ones, ones, halo, halo), self.groups), x, weights)
-
-        image = y.shape[2:]
-        y = b.reshape(y, (y.shape[0], self.groups, *window.stride, features // self.groups, *image))
-        pairs = [axis for i in range(rank) for axis in (3 + rank + i, 2 + i)]
-        full = [count * step for count, step in zip(image, window.stride, strict=True)]
-        y = b.reshape(b.transpose(y, (0, *pairs, 1, 2 + rank)), (y.shape[0], *full, features))
-        y = b.transpose(y, (0, rank + 1, *range(1, rank + 1)))
-        missing = [max(0, cut + n - have) for cut, n, have in zip(window.before, self.size, full, strict=True)]
-        return b.crop(b.pad(y, [0] * y.rank, [0, 0, *missing]), (0, 0, *window.before), (*y.shape[:2], *self.size))
-
-    def _split_phases(self, b: Builder, weights: Value, axis: int, taps: int) -> Value:
-        """Along one axis, turn (out, in, size) into (out * stride, in, taps), flipped and filled with zeros."""
-        size, step, gap = self.window.size[axis], self.window.stride[axis], self.window.dilation[axis]
-        offset = np.arange(step)[:, None] + step * np.arange(taps)[::-1]
-        source = np.where((offset % gap == 0) & (offset // gap < size), offset // gap, size)
-        one_zero = [int(other == 2 + axis) for other in range(weights.rank)]
-        split = b.gather(b.pad(weights, [0] * weights.rank, one_zero), b.constant(source), 2 + axis)
-        moved = b.transpose(split, (0, 2 + axis, *(other for other in range(1, split.rank) if other != 2 + axis)))
-        return b.reshape(moved, (-1, *moved.shape[2:]))
 
     def terms(self, *inputs: Value) -> int:
         return math.prod(inputs[1].shape[1:])

@@ -5,16 +5,12 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache
-from typing import TYPE_CHECKING
 
 import numpy as np
 
 from dualnet.errors import ModelError, describe_shape
 from dualnet.ir.expr import Expr, trace
 from dualnet.ir.graph import Node, Op, Shape, Type, Value, infer
-
-if TYPE_CHECKING:
-    from dualnet.ops.builder import Builder
 
 
 def broadcast_shapes(shapes: Sequence[Shape]) -> Shape:
@@ -78,9 +74,6 @@ class Fused(Op):
 
     def exact(self, *arrays: np.ndarray) -> np.ndarray:
         return self.epilogue.exact(np.asarray(self.core.exact(*arrays[: self.arity])), *arrays[self.arity :])
-
-    def decompose(self, b: Builder, *inputs: Value) -> Value:
-        return b.add(self.epilogue, b.add(self.core, *inputs[: self.arity]), *inputs[self.arity :])
 
     def terms(self, *inputs: Value) -> int:
         return self.core.terms(*inputs[: self.arity])

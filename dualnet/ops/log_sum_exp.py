@@ -3,13 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
 from dualnet.ir.expr import call, where
 from dualnet.ir.graph import Value
-
-if TYPE_CHECKING:
-    from dualnet.ops.builder import Builder
+from dualnet.ops.builder import Builder
 
 
 def log_sum_exp(b: Builder, shifted: Value, axes: Sequence[int]) -> Value:

@@ -4,17 +4,14 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
 from dualnet.errors import ModelError
 from dualnet.ir.expr import Term, call, compute_dtype
 from dualnet.ir.graph import Value
+from dualnet.ops.builder import Builder
 from dualnet.ops.movement import Transpose
 from dualnet.ops.pooling import Pool
 from dualnet.ops.window import Window
-
-if TYPE_CHECKING:
-    from dualnet.ops.builder import Builder
 
 
 def lrn(b: Builder, x: Value, axes: Sequence[int], size: int, k: float, alpha: float, beta: float) -> Value:

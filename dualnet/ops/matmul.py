@@ -4,18 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 import numpy as np
 
 from dualnet.errors import ModelError
-from dualnet.ir.expr import F64, call, compute_dtype, where
+from dualnet.ir.expr import F64, compute_dtype
 from dualnet.ir.graph import Op, Type, Value
 from dualnet.ops.elementwise import broadcast_shapes
 from dualnet.ops.reduction import Softmax
-
-if TYPE_CHECKING:
-    from dualnet.ops.builder import Builder
 
 
 @dataclass(frozen=True)
@@ -74,15 +70,6 @@ class Attention(Op):
         queries, keys, values, *mask = (array.astype(F64) for array in arrays)
         weights = Softmax(3).reference(queries @ keys * self.scale + sum(mask))
         return (np.nan_to_num(weights) if self.zero_masked_rows else weights) @ values
-
-    def decompose(self, b: Builder, *inputs: Value) -> Value:
-        queries, keys, values, *mask = inputs
-        scores = b.add(MatMul(), queries, keys)
-        scores = scores if self.scale == 1 else b.map("mul", scores, self.scale)
-        weights = b.add(Softmax(3), b.map("add", scores, mask[0]) if mask else scores)
-        if self.zero_masked_rows:
-            weights = b.map(lambda w: where(call("eq", w, w), w, 0), weights)
-        return b.add(MatMul(), weights, values)
 
     def terms(self, *inputs: Value) -> int:
         return sum(inputs[1].shape[2:])

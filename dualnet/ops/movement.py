@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
@@ -13,9 +13,6 @@ from dualnet.errors import InputError, ModelError, describe_shape
 from dualnet.ir.expr import compute_dtype
 from dualnet.ir.graph import Op, Shape, Type, Value
 from dualnet.ops.elementwise import broadcast_shapes
-
-if TYPE_CHECKING:
-    from dualnet.ops.builder import Builder
 
 
 def last_axes(array: np.ndarray, cuts: Iterable[int | slice]) -> np.ndarray:
@@ -137,14 +134,6 @@ class Pad(Op):
 
     def reference(self, *arrays: np.ndarray) -> np.ndarray:
         return np.pad(arrays[0], list(zip(self.before, self.after, strict=True)), constant_values=self.value)
-
-    def decompose(self, b: Builder, *inputs: Value) -> Value:
-        (x,) = inputs
-        fill = b.constant(self.value, x.dtype)
-        for axis in reversed(range(x.rank)):
-            shapes = [(*x.shape[:axis], side[axis], *x.shape[axis + 1 :]) for side in (self.before, self.after)]
-            x = b.concat([b.broadcast(fill, shapes[0]), x, b.broadcast(fill, shapes[1])], axis)
-        return x
 
 
 def out_of_range(size: int) -> InputError:

@@ -3,17 +3,13 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 import numpy as np
 
 from dualnet.errors import ModelError
 from dualnet.ir.expr import F64, I64
 from dualnet.ir.graph import Type, Value
-from dualnet.ops.reduction import ArgReduce, AxisOp, Reduce
-
-if TYPE_CHECKING:
-    from dualnet.ops.builder import Builder
+from dualnet.ops.reduction import AxisOp
 
 
 @dataclass(frozen=True)
@@ -41,11 +37,6 @@ class TopK(AxisOp):
         indices = order.take(np.arange(self.k), self.axis)
         return [np.take_along_axis(x, indices, self.axis), indices]
 
-    def decompose(self, b: Builder, *inputs: Value) -> list[Value] | None:
-        if self.k != 1 or not self.largest:
-            return None
-        return [b.add(Reduce(self.axis, "max"), *inputs), b.add(ArgReduce(self.axis, "max"), *inputs)]
-
     def terms(self, *inputs: Value) -> int:
         return 1
 
@@ -66,16 +57,6 @@ class Cumulative(AxisOp):
     def reference(self, *arrays: np.ndarray) -> np.ndarray:
         (x,) = arrays
         return (np.cumsum if self.mode == "sum" else np.cumprod)(x, self.axis, F64 if x.dtype.kind == "f" else x.dtype)
-
-    def decompose(self, b: Builder, *inputs: Value) -> Value:
-        """Each round doubles how far back the totals reach."""
-        (x,) = inputs
-        totals, size, is_sum = b.widen(x), x.shape[self.axis], self.mode == "sum"
-        for power in range(max(size - 1, 0).bit_length()):
-            shift = [(axis == self.axis) << power for axis in range(x.rank)]
-            earlier = b.pad(b.narrow(totals, self.axis, 0, size - (1 << power)), shift, [0] * x.rank, int(not is_sum))
-            totals = b.map("add" if is_sum else "mul", totals, earlier)
-        return b.cast(totals, x.dtype)
 
     @property
     def label(self) -> str:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -12,9 +11,6 @@ from dualnet.errors import ModelError
 from dualnet.ir.expr import F32, F64, I32
 from dualnet.ir.graph import Op, Shape, Type, Value
 from dualnet.ops.window import Window
-
-if TYPE_CHECKING:
-    from dualnet.ops.builder import Builder
 
 POOL_MODES = ("max", "average", "average_no_padding")
 
@@ -64,19 +60,6 @@ class Pool(Op):
         first = np.arange(self.size[axis]) * window.stride[axis] - window.before[axis]
         at = first[:, None] + np.arange(window.size[axis]) * window.dilation[axis]
         return (at < size + window.after[axis] if self.mode == "average" else (at >= 0) & (at < size)).sum(1)
-
-    def decompose(self, b: Builder, *inputs: Value) -> Value | None:
-        (x,) = inputs
-        if x.dtype.kind != "f" and x.dtype.itemsize <= 2:  # float32 holds these exactly
-            return b.cast(b.add(self, b.cast(x, F32)), x.dtype)
-        if self.window.rank == 2:
-            return None
-        for axis in range(self.window.rank):  # all three modes are separable
-            head, size, tail = x.shape[: 2 + axis], x.shape[2 + axis], x.shape[3 + axis :]
-            planes = b.reshape(x, (head[0], math.prod(head[1:]), size, math.prod(tail)))
-            pooled = b.add(Pool(self.mode, self.window.along(axis, None), (self.size[axis], math.prod(tail))), planes)
-            x = b.reshape(pooled, (*head, self.size[axis], *tail))
-        return x
 
     def terms(self, *inputs: Value) -> int:
         return 1 if self.mode == "max" else math.prod(self.window.size)

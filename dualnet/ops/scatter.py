@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -11,9 +10,6 @@ from dualnet.errors import ModelError
 from dualnet.ir.expr import F64, compute_dtype
 from dualnet.ir.graph import Op, Type, Value
 from dualnet.ops.movement import out_of_range
-
-if TYPE_CHECKING:
-    from dualnet.ops.builder import Builder
 
 _COMBINERS: dict[str, np.ufunc] = {"add": np.add, "mul": np.multiply, "min": np.minimum, "max": np.maximum}
 SCATTER_MODES = ("none", "mean", *_COMBINERS)
@@ -52,15 +48,6 @@ class Scatter(Op):
             return result
         counts = 1 + np.bincount(rows % len(data), minlength=len(data)).reshape(-1, *(1,) * (data.ndim - 1))
         return result / counts if is_float else (result // counts.astype(object)).astype(data.dtype)
-
-    def decompose(self, b: Builder, *inputs: Value) -> Value | None:
-        """Where the rows are known, each result is a copy of one row of the data or of the updates."""
-        data, rows, updates = inputs
-        if self.mode != "none" or not rows.constant or not data.size:
-            return None
-        numbers, count = np.arange(data.shape[0] + rows.size), data.shape[0]
-        sources = b.add(self, b.constant(numbers[:count]), rows, b.constant(numbers[count:]))
-        return b.gather(b.concat([data, updates], 0), sources, 0)
 
     @property
     def label(self) -> str:

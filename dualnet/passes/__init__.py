@@ -7,6 +7,7 @@ from functools import partial
 
 from dualnet.backend import Backend
 from dualnet.ir.graph import Graph, Node, Value
+from dualnet.ops.decompositions import decompose
 from dualnet.ops.movement import is_structural
 from dualnet.options import Options
 from dualnet.passes import fold, narrowing, patterns, regroup, scaling, simplify, ties
@@ -24,8 +25,8 @@ def pipeline(backend: Backend, options: Options) -> list[tuple[str, Pass]]:
     def rules(*rule_list: Rule) -> Pass:
         return lambda graph: rewrite(graph, rule_list, options.limits)
 
-    def decompose(b: Rewriter, node: Node) -> Value | list[Value] | None:
-        return None if is_structural(node.op) or backend.implements(node.op) else node.op.decompose(b, *node.inputs)
+    def unserved(b: Rewriter, node: Node) -> Value | list[Value] | None:
+        return None if is_structural(node.op) or backend.implements(node.op) else decompose(node.op, b, *node.inputs)
 
     def fold_constants(graph: Graph) -> None:
         into_weights = partial(fold.fold_into_weights, set(ties.layers_before_jumps(graph)))
@@ -43,7 +44,7 @@ def pipeline(backend: Backend, options: Options) -> list[tuple[str, Pass]]:
             ("absorb_pads", rules(simplify.absorb_pad)),
             ("binary", partial(binarise, backend, options.limits)),
         ]
-    passes.append(("decompose", rules(decompose)))
+    passes.append(("decompose", rules(unserved)))
     if options.optimize:
         passes.append(("fold", fold_constants))
     passes.append(("ties", ties.forbid_winograd_before_jumps))

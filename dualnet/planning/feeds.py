@@ -11,9 +11,8 @@ import numpy as np
 from dualnet.errors import InputError, blaming, describe_shape
 from dualnet.ir.graph import Type
 from dualnet.ir.layout import Layout, from_memory, memory_dtype, memory_shape, to_memory
-from dualnet.ir.program import Port, Program, describe_ports
+from dualnet.ir.program import Port, Program, describe_ports, fetch
 from dualnet.ir.tensor import Memory, Tensor, as_array, unwrap, wrap
-from dualnet.planning.tracing import fetch
 
 _KIND_NAMES = {"f": "floats", "i": "integers", "u": "integers", "b": "booleans"}
 

@@ -12,11 +12,11 @@ from weakref import WeakValueDictionary
 
 from dualnet.errors import blaming
 from dualnet.ir.constant import Constant
-from dualnet.ir.program import Control, Host, Program, Statement
+from dualnet.ir.program import Control, Host, Program, Statement, fetch
 from dualnet.ir.tensor import Memory
 from dualnet.planning.plan import CompiledPlan
 from dualnet.planning.selection import Selector
-from dualnet.planning.tracing import Live, Trace, fetch, pick, trace_program
+from dualnet.planning.tracing import Live, Trace, pick, trace_program
 from dualnet.support.locks import fork_safe_lock
 
 MAX_PLANS = 64

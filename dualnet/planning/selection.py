@@ -8,6 +8,7 @@ from dualnet.backend import Backend, Kernel, Refusal
 from dualnet.backend.discovery import open_backend
 from dualnet.errors import InputError, UnsupportedError
 from dualnet.ir.graph import Graph, Node, Value
+from dualnet.ops.decompositions import decompose
 from dualnet.ops.movement import is_structural
 from dualnet.options import Options
 from dualnet.passes.rewrite import Rewriter, rewrite
@@ -45,7 +46,7 @@ class Selector:
             try:
                 choices[node] = Choice(self.backend, self._kernel(self.backend, node))
             except Refusal as refusal:
-                if (parts := node.op.decompose(b, *node.inputs)) is not None:
+                if (parts := decompose(node.op, b, *node.inputs)) is not None:
                     return parts
                 with node.blamed():
                     choices[node] = self._move(node, str(refusal))

@@ -11,7 +11,7 @@ import numpy as np
 from dualnet.errors import DualnetError, ModelError, UnsupportedError
 from dualnet.ir.constant import Constant
 from dualnet.ir.graph import Graph, Node, Type, Value, evaluate
-from dualnet.ir.program import Block, Branch, Inline, Lower, Program, Statement, needed, rename
+from dualnet.ir.program import Block, Branch, Inline, Lower, Program, Statement, fetch, needed, rename
 from dualnet.ir.tensor import on_host
 from dualnet.limits import Limits
 from dualnet.ops.builder import Builder
@@ -30,13 +30,6 @@ class NotFed(Exception):
 
 class _NeedsRunning(Exception):
     """Tracing had to read a value that kernels must compute first."""
-
-
-def fetch(data: Any) -> Any:
-    """Live data as arrays on the host."""
-    if data is None or isinstance(data, list):
-        return data and [fetch(item) for item in data]
-    return data.array() if isinstance(data, Constant) else on_host(data)
 
 
 def pick(live: Live, slot: Slot) -> Any:

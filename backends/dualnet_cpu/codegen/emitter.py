@@ -12,8 +12,7 @@ from llvmlite import ir
 
 from dualnet.ir.expr import BOOL, F16, I32, I64
 from dualnet_cpu.codegen.halves import U16, narrow, widen
-from dualnet_cpu.codegen.vectors import Vec, llvm_type
-from dualnet_cpu.host.target import Target
+from dualnet_cpu.codegen.vectors import Arithmetic, Vec, llvm_type
 
 U8 = np.dtype("uint8")
 _POINTER = ir.PointerType()
@@ -41,13 +40,8 @@ class Variable:
         self._initial.e.builder.store(value.ir, self._slot)
 
 
-class Emitter:
+class Emitter(Arithmetic):
     """A Python `for` over `range` or `while_` emits a loop, whose body Python runs once. Never `break` from one."""
-
-    def __init__(self, target: Target, name: str) -> None:
-        self.target, self.name = target, name
-        self.module = ir.Module()
-        self.builder: Any = None
 
     def arguments(self, count: int) -> list[Vec]:
         """Begin the routine. All its arguments are int64."""
@@ -63,54 +57,12 @@ class Emitter:
         self.builder.ret(llvm_type(I64)(0))
         return str(self.module)
 
-    def constant(self, value: Any, dtype: np.dtype = I64, lanes: int = 1) -> Vec:
-        """One number for all lanes, or a list with one for each."""
-        number = float if dtype.kind == "f" else (lambda x: int(x) & 1) if dtype == BOOL else int
-        values = [number(x) for x in (value if isinstance(value, list) else [value] * lanes)]
-        kind = llvm_type(dtype, len(values))
-        return Vec(self, ir.Constant(kind, values if len(values) > 1 else values[0]), dtype, len(values))
-
-    def alike(self, *values: Vec | float) -> list[Vec]:
-        vectors = [value for value in values if isinstance(value, Vec)]
-        dtype, lanes = vectors[0].dtype if vectors else I64, max((vector.lanes for vector in vectors), default=1)
-        assert all(vector.dtype == dtype for vector in vectors), [vector.dtype for vector in vectors]
-        return [x.splat(lanes) if isinstance(x, Vec) else self.constant(x, dtype, lanes) for x in values]
-
     def first_lanes(self, count: Vec, lanes: int) -> Vec:
         """The mask of the lanes below `count`."""
         count = self.max(self.min(count, lanes), 0)
         mask = _Prefix(self, (self.constant(list(range(lanes)), I32) < count.cast(I32)).ir, BOOL, lanes)
         mask.count = count
         return mask
-
-    def select(self, condition: Vec, a: Vec | float, b: Vec | float) -> Vec:
-        a, b = self.alike(a, b)
-        lanes = max(condition.lanes, a.lanes)
-        a, b = a.splat(lanes), b.splat(lanes)
-        return a.like(self.builder.select(condition.ir, a.ir, b.ir))
-
-    def min(self, a: Vec | float, b: Vec | float) -> Vec:
-        """One instruction, which gives `a` if either is NaN."""
-        a, b = self.alike(a, b)
-        return self.select(b < a, b, a)
-
-    def max(self, a: Vec | float, b: Vec | float) -> Vec:
-        """One instruction, which gives `a` if either is NaN."""
-        a, b = self.alike(a, b)
-        return self.select(b > a, b, a)
-
-    def fma(self, a: Vec, b: Vec | float, c: Vec | float) -> Vec:
-        """`a * b + c`, fused where the CPU can."""
-        return a.apply("fmuladd", b, c) if a.dtype.kind == "f" else a * b + c
-
-    def call(self, name: str, result: Vec | None, *arguments: Any) -> Vec:
-        """Call an intrinsic or a C function, whose result has the type of `result`."""
-        values = [x.ir if isinstance(x, Vec) else x for x in arguments]
-        if name not in self.module.globals:
-            returned = ir.VoidType() if result is None else result.ir.type
-            ir.Function(self.module, ir.FunctionType(returned, [value.type for value in values]), name)
-        value = self.builder.call(self.module.globals[name], values)
-        return Vec(self, value, I64) if result is None else result.like(value)
 
     def opaque(self, word: Vec) -> Vec:
         """The same int64, of which the optimiser knows nothing. It then keeps one index for many arrays in a loop,

@@ -3,15 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 from llvmlite import ir
 
-from dualnet.ir.expr import BOOL, I32
-
-if TYPE_CHECKING:
-    from dualnet_cpu.codegen.emitter import Emitter
+from dualnet.ir.expr import BOOL, I32, I64
+from dualnet_cpu.host.target import Target
 
 _FLOATS = {2: ir.HalfType(), 4: ir.FloatType(), 8: ir.DoubleType()}
 
@@ -49,7 +47,7 @@ class Vec:
 
     __slots__ = ("dtype", "e", "ir", "lanes")
 
-    def __init__(self, e: Emitter, value: Any, dtype: np.dtype, lanes: int = 1) -> None:
+    def __init__(self, e: Arithmetic, value: Any, dtype: np.dtype, lanes: int = 1) -> None:
         self.e, self.ir, self.dtype, self.lanes = e, value, dtype, lanes
 
     __add__ = __radd__ = _arithmetic("fadd", "add")
@@ -140,3 +138,54 @@ class Vec:
         """All lanes combined into a scalar, half against half."""
         half = self.lanes // 2
         return combine(self.shuffle(range(half)), self.shuffle(range(half, 2 * half))).fold(combine) if half else self
+
+
+class Arithmetic:
+    """The part of an emitter that makes values from values."""
+
+    def __init__(self, target: Target, name: str) -> None:
+        self.target, self.name = target, name
+        self.module = ir.Module()
+        self.builder: Any = None
+
+    def constant(self, value: Any, dtype: np.dtype = I64, lanes: int = 1) -> Vec:
+        """One number for all lanes, or a list with one for each."""
+        number = float if dtype.kind == "f" else (lambda x: int(x) & 1) if dtype == BOOL else int
+        values = [number(x) for x in (value if isinstance(value, list) else [value] * lanes)]
+        kind = llvm_type(dtype, len(values))
+        return Vec(self, ir.Constant(kind, values if len(values) > 1 else values[0]), dtype, len(values))
+
+    def alike(self, *values: Vec | float) -> list[Vec]:
+        vectors = [value for value in values if isinstance(value, Vec)]
+        dtype, lanes = vectors[0].dtype if vectors else I64, max((vector.lanes for vector in vectors), default=1)
+        assert all(vector.dtype == dtype for vector in vectors), [vector.dtype for vector in vectors]
+        return [x.splat(lanes) if isinstance(x, Vec) else self.constant(x, dtype, lanes) for x in values]
+
+    def select(self, condition: Vec, a: Vec | float, b: Vec | float) -> Vec:
+        a, b = self.alike(a, b)
+        lanes = max(condition.lanes, a.lanes)
+        a, b = a.splat(lanes), b.splat(lanes)
+        return a.like(self.builder.select(condition.ir, a.ir, b.ir))
+
+    def min(self, a: Vec | float, b: Vec | float) -> Vec:
+        """One instruction, which gives `a` if either is NaN."""
+        a, b = self.alike(a, b)
+        return self.select(b < a, b, a)
+
+    def max(self, a: Vec | float, b: Vec | float) -> Vec:
+        """One instruction, which gives `a` if either is NaN."""
+        a, b = self.alike(a, b)
+        return self.select(b > a, b, a)
+
+    def fma(self, a: Vec, b: Vec | float, c: Vec | float) -> Vec:
+        """`a * b + c`, fused where the CPU can."""
+        return a.apply("fmuladd", b, c) if a.dtype.kind == "f" else a * b + c
+
+    def call(self, name: str, result: Vec | None, *arguments: Any) -> Vec:
+        """Call an intrinsic or a C function, whose result has the type of `result`."""
+        values = [x.ir if isinstance(x, Vec) else x for x in arguments]
+        if name not in self.module.globals:
+            returned = ir.VoidType() if result is None else result.ir.type
+            ir.Function(self.module, ir.FunctionType(returned, [value.type for value in values]), name)
+        value = self.builder.call(self.module.globals[name], values)
+        return Vec(self, value, I64) if result is None else result.like(value)

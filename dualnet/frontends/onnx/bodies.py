@@ -9,9 +9,8 @@ from typing import Any
 import numpy as np
 
 from dualnet.errors import ModelError
-from dualnet.ir.program import RANDOM_STATE, Port, Program
+from dualnet.ir.program import RANDOM_STATE, Port, Program, fetch
 from dualnet.limits import Limits
-from dualnet.planning.tracing import fetch
 
 Call = Callable[[Program, dict[str, Any]], list[Any]]
 

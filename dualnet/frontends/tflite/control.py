@@ -9,10 +9,9 @@ from typing import Any
 import numpy as np
 
 from dualnet.errors import ModelError
-from dualnet.ir.program import Lower, Program
+from dualnet.ir.program import Lower, Program, fetch
 from dualnet.limits import Limits
 from dualnet.ops.builder import Builder
-from dualnet.planning.tracing import fetch
 
 _MAX_UNROLLED_NODES, _MAX_UNROLLED_TURNS = 20_000, 2_000
 

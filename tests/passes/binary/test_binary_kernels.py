@@ -10,6 +10,7 @@ import graphs
 from dualnet.ir.layout import pack_bits
 from dualnet.ops import bits
 from dualnet.ops.binary import BinaryConv, BinaryConvToBits, PackBits, PoolBits
+from dualnet.ops.decompositions import decompose
 from dualnet.ops.window import Window
 from dualnet.planning.plan import CompiledPlan
 from passes.binary.models import Model, ops, random_chain
@@ -207,7 +208,7 @@ def test_a_backend_without_binary_kernels_gets_ordinary_ops():
     def spelled_out(b, op, *inputs):
         with pytest.MonkeyPatch.context() as patch:
             add = b.add
-            patch.setattr(b, "add", lambda op, *x: op.decompose(b, *x) if "Bi" in op.label else add(op, *x))
+            patch.setattr(b, "add", lambda op, *x: decompose(op, b, *x) if "Bi" in op.label else add(op, *x))
             return b.add(op, *inputs)
 
     def layer(b, words):

@@ -12,6 +12,7 @@ import pytest
 import dualnet as dn
 from dualnet.ir.constant import WeightStore
 from dualnet_cpu.host.target import host_target, probe_target
+from dualnet_cpu.kernels.binary import lookup, popcount
 from passes.binary.models import Model
 
 X86, ARM = "x86_64-unknown-linux-gnu", "aarch64-unknown-linux-gnu"
@@ -34,8 +35,8 @@ def test_popcount_uses_the_native_instruction(triple, cpu, instruction):
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
     target = probe_target(triple, cpu)
-    rows, width = binary_popcount.tile_of(target)
-    assembly = binary_popcount.count_bits.assembly(rows, width, 1, target=target)
+    rows, width = popcount.tile_of(target)
+    assembly = popcount.count_bits.assembly(rows, width, 1, target=target)
     assert assembly.count(f"\t{instruction}\t") == rows * width * 4 // target.vector_bytes
 
 
@@ -44,9 +45,9 @@ def test_the_look_up_loop_keeps_its_sums_in_registers(cpu, register):
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
     llvm.initialize_native_asmparser()
-    assembly = binary_lookup.look_up.assembly(2, 1, True, binary_lookup.I16, target=probe_target(X86, cpu))
+    assembly = lookup.look_up.assembly(2, 1, True, lookup.I16, target=probe_target(X86, cpu))
     loop = max(assembly.split("\n.LBB"), key=lambda block: block.count("vpshufb")).split("\tj")[0]
-    assert [register in line for line in loop.splitlines() if "vpshufb" in line] == [True] * 4 * binary_lookup.RUN
+    assert [register in line for line in loop.splitlines() if "vpshufb" in line] == [True] * 4 * lookup.RUN
     assert not any(line.endswith("(%rsp)") for line in loop.splitlines()), "a register is spilled"
 
 

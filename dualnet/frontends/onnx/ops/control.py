@@ -13,9 +13,8 @@ from dualnet.frontends.onnx.bodies import Body, Call
 from dualnet.frontends.onnx.registry import Ints, op
 from dualnet.ir.constant import Constant
 from dualnet.ir.expr import F32, I64
-from dualnet.ir.program import Control, Port
+from dualnet.ir.program import Control, Port, fetch
 from dualnet.ops.builder import normalize_axis
-from dualnet.planning.tracing import fetch
 
 
 def _varying(data: Any) -> Any:

@@ -19,10 +19,9 @@ from dualnet.frontends.onnx.ops.indexing import checked_lengths
 from dualnet.frontends.onnx.registry import Floats, op
 from dualnet.ir.expr import Term, call
 from dualnet.ir.graph import Value
-from dualnet.ir.program import Control, Inline, Lower, Program, Statement
+from dualnet.ir.program import Control, Inline, Lower, Program, Statement, fetch
 from dualnet.ops import activations as functions
 from dualnet.ops.builder import Builder
-from dualnet.planning.tracing import fetch
 
 _CHUNK = 32
 _ACTIVATIONS: dict[str, tuple[Callable[..., Term], Floats]] = {  # with the defaults of the parameters that it takes

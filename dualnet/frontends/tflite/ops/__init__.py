@@ -1,6 +1,6 @@
 """One function for each operator, in a file for each family. Importing a file registers its operators."""
 
-from dualnet.frontends.tflite.ops import (
+from dualnet.frontends.tflite.ops import (  # noqa: F401
     detection,
     elementwise,
     images,

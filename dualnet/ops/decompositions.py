@@ -1,0 +1,233 @@
+"""Each op that can be, in terms of simpler ones, for a backend that has no kernel for it."""
+
+from __future__ import annotations
+
+import math
+from functools import partial, singledispatch
+
+import numpy as np
+
+from dualnet.ir.constant import Constant
+from dualnet.ir.expr import F32, Term, call, where
+from dualnet.ir.graph import Op, Value
+from dualnet.ir.layout import WORD_BITS
+from dualnet.ops.binary import U32, BinaryConv, BinaryConvToBits, PackBits, UnpackBits, word_count
+from dualnet.ops.builder import Builder
+from dualnet.ops.convolution import Conv, ConvTranspose
+from dualnet.ops.elementwise import Fused
+from dualnet.ops.fourier import Fourier
+from dualnet.ops.matmul import Attention, MatMul
+from dualnet.ops.movement import Pad, Transpose
+from dualnet.ops.ordering import Cumulative, TopK
+from dualnet.ops.pooling import Pool
+from dualnet.ops.reduction import ArgReduce, Reduce, Softmax
+from dualnet.ops.scatter import Scatter
+from dualnet.ops.window import Window
+from dualnet.support.integers import ceil_div
+
+_LONGEST_AS_PRODUCT = 512
+
+
+@singledispatch
+def decompose(op: Op, b: Builder, *inputs: Value) -> Value | list[Value] | None:
+    """None if the op has no simpler form for these inputs."""
+    return None
+
+
+@decompose.register
+def _fused(op: Fused, b: Builder, *inputs: Value) -> Value:
+    return b.add(op.epilogue, b.add(op.core, *inputs[: op.arity]), *inputs[op.arity :])
+
+
+@decompose.register
+def _pad(op: Pad, b: Builder, *inputs: Value) -> Value:
+    (x,) = inputs
+    fill = b.constant(op.value, x.dtype)
+    for axis in reversed(range(x.rank)):
+        shapes = [(*x.shape[:axis], side[axis], *x.shape[axis + 1 :]) for side in (op.before, op.after)]
+        x = b.concat([b.broadcast(fill, shapes[0]), x, b.broadcast(fill, shapes[1])], axis)
+    return x
+
+
+@decompose.register
+def _attention(op: Attention, b: Builder, *inputs: Value) -> Value:
+    queries, keys, values, *mask = inputs
+    scores = b.add(MatMul(), queries, keys)
+    scores = scores if op.scale == 1 else b.map("mul", scores, op.scale)
+    weights = b.add(Softmax(3), b.map("add", scores, mask[0]) if mask else scores)
+    if op.zero_masked_rows:
+        weights = b.map(lambda w: where(call("eq", w, w), w, 0), weights)
+    return b.add(MatMul(), weights, values)
+
+
+@decompose.register
+def _conv(op: Conv, b: Builder, *inputs: Value) -> Value | None:
+    x, weights = inputs
+    if op.window.rank == 1:
+        flat = b.add(Conv(op.window.along(None, 0), op.groups), b.unsqueeze(x, 2), b.unsqueeze(weights, 2))
+        return b.squeeze(flat, 2)
+    return _plane_by_plane(op, b, x, weights) if op.window.rank > 2 else None
+
+
+def _plane_by_plane(op: Conv, b: Builder, x: Value, weights: Value) -> Value:
+    """The first sliding axis joins the batch, and its taps join the channels."""
+    window, rest = op.window, range(3, x.rank)
+    batch, depth = x.shape[0], window.positions(x.shape[2:])[0]
+    before, after = ([0, 0, side[0]] + [0] * len(rest) for side in (window.before, window.after))
+    x = b.pad(x, before, after)
+    starts = range(0, window.span[0], window.dilation[0])
+    planes = [b.unsqueeze(b.narrow(x, 2, start, depth, window.stride[0]), 2) for start in starts]
+    stacked = b.transpose(b.concat(planes, 2), (0, 3, 1, 2, *(axis + 1 for axis in rest)))
+    result = b.add(
+        Conv(window.along(*range(1, window.rank)), op.groups),
+        b.reshape(stacked, (batch * depth, -1, *x.shape[3:])),
+        b.reshape(weights, (weights.shape[0], -1, *weights.shape[3:])),
+    )
+    return b.transpose(b.reshape(result, (batch, depth, *result.shape[1:])), (0, 2, 1, *rest))
+
+
+@decompose.register
+def _conv_transpose(op: ConvTranspose, b: Builder, *inputs: Value) -> Value:
+    """One ordinary convolution computes every phase of the stride as channels, which are then interleaved."""
+    x, weights = inputs
+    window, features, rank = op.window, weights.shape[0], op.window.rank
+    taps = tuple(map(ceil_div, window.span, window.stride))
+    for axis in range(rank):
+        weights = _split_phases(op, b, weights, axis, taps[axis])
+    # Phases go outside the features of a group, so that interleaving moves whole pixels.
+    phases = math.prod(window.stride)
+    grouped = b.reshape(weights, (op.groups, features // op.groups, phases, -1))
+    weights = b.reshape(b.transpose(grouped, (0, 2, 1, 3)), (features * phases, -1, *taps))
+    halo, ones = tuple(count - 1 for count in taps), (1,) * rank
+    y = b.add(Conv(Window(taps, ones, ones, halo, halo), op.groups), x, weights)
+
+    image = y.shape[2:]
+    y = b.reshape(y, (y.shape[0], op.groups, *window.stride, features // op.groups, *image))
+    pairs = [axis for i in range(rank) for axis in (3 + rank + i, 2 + i)]
+    full = [count * step for count, step in zip(image, window.stride, strict=True)]
+    y = b.reshape(b.transpose(y, (0, *pairs, 1, 2 + rank)), (y.shape[0], *full, features))
+    y = b.transpose(y, (0, rank + 1, *range(1, rank + 1)))
+    missing = [max(0, cut + n - have) for cut, n, have in zip(window.before, op.size, full, strict=True)]
+    return b.crop(b.pad(y, [0] * y.rank, [0, 0, *missing]), (0, 0, *window.before), (*y.shape[:2], *op.size))
+
+
+def _split_phases(op: ConvTranspose, b: Builder, weights: Value, axis: int, taps: int) -> Value:
+    """Along one axis, turn (out, in, size) into (out * stride, in, taps), flipped and filled with zeros."""
+    size, step, gap = op.window.size[axis], op.window.stride[axis], op.window.dilation[axis]
+    offset = np.arange(step)[:, None] + step * np.arange(taps)[::-1]
+    source = np.where((offset % gap == 0) & (offset // gap < size), offset // gap, size)
+    one_zero = [int(other == 2 + axis) for other in range(weights.rank)]
+    split = b.gather(b.pad(weights, [0] * weights.rank, one_zero), b.constant(source), 2 + axis)
+    moved = b.transpose(split, (0, 2 + axis, *(other for other in range(1, split.rank) if other != 2 + axis)))
+    return b.reshape(moved, (-1, *moved.shape[2:]))
+
+
+@decompose.register
+def _pool(op: Pool, b: Builder, *inputs: Value) -> Value | None:
+    (x,) = inputs
+    if x.dtype.kind != "f" and x.dtype.itemsize <= 2:  # float32 holds these exactly
+        return b.cast(b.add(op, b.cast(x, F32)), x.dtype)
+    if op.window.rank == 2:
+        return None
+    for axis in range(op.window.rank):  # all three modes are separable
+        head, size, tail = x.shape[: 2 + axis], x.shape[2 + axis], x.shape[3 + axis :]
+        planes = b.reshape(x, (head[0], math.prod(head[1:]), size, math.prod(tail)))
+        pooled = b.add(Pool(op.mode, op.window.along(axis, None), (op.size[axis], math.prod(tail))), planes)
+        x = b.reshape(pooled, (*head, op.size[axis], *tail))
+    return x
+
+
+@decompose.register
+def _top_k(op: TopK, b: Builder, *inputs: Value) -> list[Value] | None:
+    if op.k != 1 or not op.largest:
+        return None
+    return [b.add(Reduce(op.axis, "max"), *inputs), b.add(ArgReduce(op.axis, "max"), *inputs)]
+
+
+@decompose.register
+def _cumulative(op: Cumulative, b: Builder, *inputs: Value) -> Value:
+    """Each round doubles how far back the totals reach."""
+    (x,) = inputs
+    totals, size, is_sum = b.widen(x), x.shape[op.axis], op.mode == "sum"
+    for power in range(max(size - 1, 0).bit_length()):
+        shift = [(axis == op.axis) << power for axis in range(x.rank)]
+        earlier = b.pad(b.narrow(totals, op.axis, 0, size - (1 << power)), shift, [0] * x.rank, int(not is_sum))
+        totals = b.map("add" if is_sum else "mul", totals, earlier)
+    return b.cast(totals, x.dtype)
+
+
+@decompose.register
+def _scatter(op: Scatter, b: Builder, *inputs: Value) -> Value | None:
+    """Where the rows are known, each result is a copy of one row of the data or of the updates."""
+    data, rows, updates = inputs
+    if op.mode != "none" or not rows.constant or not data.size:
+        return None
+    numbers, count = np.arange(data.shape[0] + rows.size), data.shape[0]
+    sources = b.add(op, b.constant(numbers[:count]), rows, b.constant(numbers[count:]))
+    return b.gather(b.concat([data, updates], 0), sources, 0)
+
+
+@decompose.register
+def _fourier(op: Fourier, b: Builder, *inputs: Value) -> Value | None:
+    """A short transform is a product with the transforms of the unit vectors."""
+    (x,) = inputs
+    length = x.shape[op.axis]
+    if length > _LONGEST_AS_PRODUCT or x.dtype != F32:
+        return None
+    shape = (2 * length, 2 * length)
+    basis = Constant.derived(("Fourier", length, op.inverse), [], shape, F32, partial(_basis, op, length))
+    moving = Transpose((*(axis for axis in range(x.rank - 1) if axis != op.axis), op.axis, x.rank - 1))
+    moved = b.transpose(x, moving.order)
+    product = b.matmul(b.reshape(moved, (math.prod(moved.shape[:-2]), 2 * length)), b.constant(basis))
+    return b.transpose(b.reshape(product, moved.shape), moving.inverse)
+
+
+def _basis(op: Fourier, length: int) -> np.ndarray:
+    units = np.eye(2 * length).reshape(-1, length, 2)
+    return Fourier(1, op.inverse).reference(units).reshape(2 * length, -1).astype(F32)
+
+
+@decompose.register
+def _pack_bits(op: PackBits, b: Builder, *inputs: Value) -> Value:
+    (batch, features, *image), planes = inputs[0].shape, len(op.outside)
+    low, high = (b.reshape(b.transpose(bound, (1, 0)), (features, planes, 1, 1)) for bound in inputs[1:])
+    outside = b.constant(np.array(op.outside)[:, None, None])
+    places = b.constant(np.arange(features)[:, None, None, None] % WORD_BITS, U32)
+
+    def bit(x: Term, low: Term, high: Term, outside: Term, place: Term) -> Term:
+        return (((low <= x) & (x <= high)) ^ outside).cast(U32) << place
+
+    bits = b.map(bit, b.unsqueeze(inputs[0], 2), low, high, outside, places)
+    bits = b.pad(bits, [0] * 5, [0, -features % WORD_BITS, 0, 0, 0])
+    words = b.reduce(b.reshape(bits, (batch, word_count(features), WORD_BITS, -1)), "sum", [2])
+    return b.reshape(words, (batch, -1, *image))
+
+
+@decompose.register
+def _unpack_bits(op: UnpackBits, b: Builder, *inputs: Value) -> Value:
+    batch, _, *image = inputs[0].shape
+    masks = b.constant(1 << np.arange(WORD_BITS, dtype=U32)[:, None, None])
+    bits = b.map(lambda word, mask: call("ne", word & mask, 0), b.unsqueeze(inputs[0], 2), masks)
+    return b.narrow(b.reshape(bits, (batch, -1, *image)), 1, 0, op.features)
+
+
+@decompose.register
+def _binary_conv(op: BinaryConv, b: Builder, *inputs: Value) -> Value:
+    """A float convolution, which serves weights that are not constant."""
+
+    def signs(words: Value) -> Value:
+        return b.map(lambda bit: where(bit, 1.0, -1.0), b.add(UnpackBits(op.depth), words))
+
+    words, weights = inputs
+    batch, _, *image = words.shape
+    rows = b.reshape(words, (batch * op.groups, -1, op.planes, math.prod(image)))
+    x = b.reshape(b.reduce(signs(rows), "sum", [2] * (op.planes > 1)), (batch, -1, *image))
+    x = b.pad(x, (0, 0, *op.window.before), (0, 0, *op.window.after), op.pad_value * op.planes)
+    return b.add(op.unpadded, x, signs(weights))
+
+
+@decompose.register
+def _binary_conv_to_bits(op: BinaryConvToBits, b: Builder, *inputs: Value) -> Value:
+    words, weights, thresholds = inputs
+    low, high = b.cast(thresholds, F32), b.constant(np.full(thresholds.shape, np.inf, F32))
+    return b.add(PackBits((False,) * thresholds.shape[0]), b.add(op.conv, words, weights), low, high)
