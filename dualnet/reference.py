@@ -10,7 +10,7 @@ import numpy as np
 from dualnet.backend import Backend, Device, Executable, Kernel, Observation
 from dualnet.errors import InputError
 from dualnet.ir.graph import Graph, Node, Value, evaluate
-from dualnet.ir.tensor import Memory, on_host
+from dualnet.ir.tensor import AnyArray, on_host
 from dualnet.ops.movement import ViewOp
 from dualnet.options import Options
 
@@ -45,19 +45,19 @@ class _Interpreter(Executable):
         steps = (node for node in graph.nodes if not isinstance(node.op, ViewOp))
         self.steps = [(node, kernels.get(node) or Kernel(name="numpy")) for node in steps]
 
-    def run(self, inputs: Sequence[Memory]) -> list[Memory]:
+    def run(self, inputs: Sequence[AnyArray]) -> list[AnyArray]:
         arrays: dict[Value, np.ndarray] = {}
         for _ in self._walk(inputs, arrays):
             pass
         return [np.array(_content(value, arrays), order="C") for value in self._graph.outputs]
 
-    def profile(self, inputs: Sequence[Memory]) -> list[float]:
+    def profile(self, inputs: Sequence[AnyArray]) -> list[float]:
         return np.diff([time.perf_counter(), *(time.perf_counter() for _ in self.observe(inputs))]).tolist()
 
-    def observe(self, inputs: Sequence[Memory]) -> Iterator[Observation]:
+    def observe(self, inputs: Sequence[AnyArray]) -> Iterator[Observation]:
         return self._walk(inputs, {})
 
-    def _walk(self, inputs: Sequence[Memory], arrays: dict[Value, np.ndarray]) -> Iterator[Observation]:
+    def _walk(self, inputs: Sequence[AnyArray], arrays: dict[Value, np.ndarray]) -> Iterator[Observation]:
         arrays.update(zip(self._graph.inputs, map(on_host, inputs), strict=True))
         unread = self._graph.uses()
         for node in self._graph.nodes:

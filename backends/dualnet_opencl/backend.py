@@ -9,7 +9,7 @@ from pathlib import Path
 from dualnet.backend import Backend, Device, Executable, Kernel
 from dualnet.ir.constant import WeightStore
 from dualnet.ir.graph import Graph, Node, Op
-from dualnet.ir.tensor import Memory, on_host
+from dualnet.ir.tensor import AnyArray, on_host
 from dualnet.options import Options
 from dualnet.planning import tuning
 from dualnet_opencl.device import devices
@@ -78,7 +78,7 @@ class OpenCL(Backend):
 
         return ClExecutable(self._resources, graph, kernels)
 
-    def upload(self, memory: Memory) -> Memory:
+    def upload(self, memory: AnyArray) -> AnyArray:
         if getattr(memory, "runtime", None) is self.runtime:
             return memory
         return self.runtime.upload(on_host(memory))

@@ -12,7 +12,7 @@ import numpy as np
 from dualnet.backend.strides import Arrangement
 from dualnet.errors import UnsupportedError
 from dualnet.ir.graph import Graph, Node, Op
-from dualnet.ir.tensor import Memory, on_host
+from dualnet.ir.tensor import AnyArray, on_host
 from dualnet.options import PRECISIONS, Options
 
 
@@ -73,15 +73,15 @@ class Executable(ABC):
     arena_bytes: int = 0
 
     @abstractmethod
-    def run(self, inputs: Sequence[Memory]) -> list[Memory]:
+    def run(self, inputs: Sequence[AnyArray]) -> list[AnyArray]:
         """Return when the device is done."""
 
     @abstractmethod
-    def profile(self, inputs: Sequence[Memory]) -> list[float]:
+    def profile(self, inputs: Sequence[AnyArray]) -> list[float]:
         """Run once, and return each step's seconds."""
 
     @abstractmethod
-    def observe(self, inputs: Sequence[Memory]) -> Iterator[Observation]:
+    def observe(self, inputs: Sequence[AnyArray]) -> Iterator[Observation]:
         """Run the very steps that `run` does, in the same memory, but one at a time."""
 
 
@@ -127,7 +127,7 @@ class Backend(ABC):
     def prepare(self, graph: Graph) -> None:  # noqa: B027
         """The backend's own rewrites, which follow the common passes when `optimize` is on."""
 
-    def upload(self, memory: Memory) -> Memory:
+    def upload(self, memory: AnyArray) -> AnyArray:
         """The same values, dense and on this device. It may return its argument."""
         return np.asarray(on_host(memory), order="C")
 

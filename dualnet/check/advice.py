@@ -10,7 +10,7 @@ from dualnet.check.rewrites import exact_values
 from dualnet.check.verdict import HALF_MAX
 from dualnet.ir.expr import F16, F32, F64
 from dualnet.ir.graph import Node, Value
-from dualnet.planning.plan import CompiledPlan
+from dualnet.planning.plan import Plan
 
 NOTABLE_DRIFT = 0.02
 _AMPLIFICATION = 8
@@ -18,7 +18,7 @@ _MARGIN = 0.5
 """Other inputs will give other values, so a node that comes this near to overflowing is kept too."""
 
 
-def overflowing(plan: CompiledPlan, inputs: Sequence[np.ndarray]) -> list[str]:
+def overflowing(plan: Plan, inputs: Sequence[np.ndarray]) -> list[str]:
     """Every node whose result or weights are too large for a half, and not just the first, which hides the rest."""
     halved = {name for node in plan.graph.nodes if _touches_halves(node, plan) for name in node.sources}
     stored = {x.name for node in plan.graph.nodes for x in node.outputs}
@@ -37,7 +37,7 @@ def overflowing(plan: CompiledPlan, inputs: Sequence[np.ndarray]) -> list[str]:
     return list(dict.fromkeys(names))
 
 
-def _touches_halves(node: Node, plan: CompiledPlan) -> bool:
+def _touches_halves(node: Node, plan: Plan) -> bool:
     return node.output in plan.graph.outputs or any(x.dtype == F16 for x in node.inputs + node.outputs)
 
 
@@ -51,7 +51,7 @@ def _has_infinite_weights(node: Node) -> bool:
     return any(x.constant and x.dtype == F16 and np.isinf(x.constant.array()).any() for x in factors)
 
 
-def amplifying(plan: CompiledPlan, inputs: Sequence[np.ndarray], drifts: Mapping[Node, float]) -> list[str]:
+def amplifying(plan: Plan, inputs: Sequence[np.ndarray], drifts: Mapping[Node, float]) -> list[str]:
     """The steps at which drift leaps, and those that rounded what they read.
 
     The usual cause is a cancellation, and then every step that carried the large values there has a share in it.

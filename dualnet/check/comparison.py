@@ -29,10 +29,10 @@ from dualnet.errors import InputError
 from dualnet.ir.expr import F16
 from dualnet.ir.graph import Node
 from dualnet.ir.program import Program
-from dualnet.ir.tensor import Memory, on_host
+from dualnet.ir.tensor import AnyArray, on_host
 from dualnet.ops.elementwise import copy_op
-from dualnet.planning.plan import CompiledPlan
-from dualnet.planning.runner import Driver, Runner
+from dualnet.planning.plan import Plan
+from dualnet.planning.runner import Performer, Runner
 
 _HEAVY_FLOPS, _HEAVY_TERMS = 1 << 23, 8
 """Below either, NumPy computes a step in float64 sooner than a backend compiles it."""
@@ -47,7 +47,7 @@ class _Party:
 
     side: Side
     label: str
-    plan: CompiledPlan
+    plan: Plan
     walk: Walk
     boundaries: dict[Node, Boundary]
     witness: Side | None
@@ -62,7 +62,7 @@ class _Row:
     """Dropped once the step is cleared, so that a check needs little more memory than a run."""
 
 
-class Comparison(Driver):
+class Comparison(Performer):
     """Drives a run on `subject`, whose results it returns, and follows each plan with `other`'s twin of it.
 
     With `quick`, a step needs no run of its own if both plans agree on its result.
@@ -73,8 +73,8 @@ class Comparison(Driver):
         self._labels = _labels(self._sides)
         self._quick = quick
         self._results: dict[Node, StepResult] = {}
-        self._turns: Counter[CompiledPlan] = Counter()
-        self._gone_infinite: set[CompiledPlan] = set()
+        self._turns: Counter[Plan] = Counter()
+        self._gone_infinite: set[Plan] = set()
         self._outputs: dict[str, float] = {}
         self._keep_f32: list[str] = []
         self._evidence: dict[Node, Reproducer] = {}
@@ -84,7 +84,7 @@ class Comparison(Driver):
     def failed(self) -> bool:
         return any(result.fault for result in self._results.values())
 
-    def run_plan(self, plan: CompiledPlan, inputs: list[Memory], last: bool) -> Sequence[Any]:
+    def run_plan(self, plan: Plan, inputs: list[AnyArray], last: bool) -> Sequence[Any]:
         self._turns[plan] += 1
         if self._turns[plan] > _TURNS:
             outputs = plan.run(inputs)
@@ -119,7 +119,7 @@ class Comparison(Driver):
     def meet(self, name: str, array: np.ndarray, node: Node, result: StepResult) -> None:
         """Called with each named tensor that the subject's steps produce."""
 
-    def _enlist(self, index: int, plan: CompiledPlan, inputs: list[Memory]) -> _Party:
+    def _enlist(self, index: int, plan: Plan, inputs: list[AnyArray]) -> _Party:
         side = self._sides[index]
         own = side.twin_of(plan) if index else plan
         witness = self._sides[1 - index] if len(self._sides) > 1 else None

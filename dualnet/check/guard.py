@@ -14,9 +14,9 @@ import numpy as np
 from dualnet.check.record import Record
 from dualnet.errors import BackendError, CrosscheckError, DualnetWarning
 from dualnet.ir.program import RANDOM_STATE, Program
-from dualnet.ir.tensor import DeviceArray, Memory, on_host
-from dualnet.planning.plan import CompiledPlan
-from dualnet.planning.runner import Driver, Runner
+from dualnet.ir.tensor import AnyArray, DeviceArray, on_host
+from dualnet.planning.plan import Plan
+from dualnet.planning.runner import Performer, Runner
 from dualnet.planning.selection import Selector
 from dualnet.support.locks import fork_safe_lock
 from dualnet.support.text import printable
@@ -36,10 +36,10 @@ class Guard:
         self._runner, self._program = runner, program
         self._always = runner.selector.options.crosscheck == "always"
         self._record = Record(runner.selector.backend, model, program)
-        self._warmed_up: WeakKeyDictionary[CompiledPlan, list[DeviceArray]] = WeakKeyDictionary()
+        self._warmed_up: WeakKeyDictionary[Plan, list[DeviceArray]] = WeakKeyDictionary()
         self._own_side: Side | None = None
         self._kept_side: Side | None = None
-        self.trusted: WeakSet[CompiledPlan] = WeakSet()
+        self.trusted: WeakSet[Plan] = WeakSet()
         self._lock = fork_safe_lock()
 
     def run(self, live: Mapping[str, Any]) -> list[Any]:
@@ -56,13 +56,13 @@ class Guard:
         comparison.run(self._runner, self._program, live)
         return comparison.report()
 
-    def run_untrusted(self, watch: _Watch, plan: CompiledPlan, inputs: list[Memory], last: bool) -> Sequence[Any]:
+    def run_untrusted(self, watch: _Watch, plan: Plan, inputs: list[AnyArray], last: bool) -> Sequence[Any]:
         with nullcontext() if self._always else self._lock:  # other threads wait for the verdict rather than repeat it
             due = self._always or self._is_due(plan, watch.live)
             outputs = self._check(watch, plan, inputs, last) if due else None
         return plan.run(inputs) if outputs is None else outputs
 
-    def _is_due(self, plan: CompiledPlan, live: Mapping[str, Any]) -> bool:
+    def _is_due(self, plan: Plan, live: Mapping[str, Any]) -> bool:
         tensors = list(_tensors(live))
         if plan not in self._warmed_up:
             if self._record.covers(plan):
@@ -77,7 +77,7 @@ class Guard:
         self._warmed_up[plan] = [x for x in tensors if isinstance(x, DeviceArray)]
         return False
 
-    def _check(self, watch: _Watch, plan: CompiledPlan, inputs: list[Memory], last: bool) -> Sequence[Any]:
+    def _check(self, watch: _Watch, plan: Plan, inputs: list[AnyArray], last: bool) -> Sequence[Any]:
         if watch.comparison is None:
             watch.other = self._other_side(keep=self._always)
             watch.comparison = self._compare(watch.other)
@@ -127,7 +127,7 @@ class Guard:
         self._own_side = self._kept_side = None
 
 
-class _Watch(Driver):
+class _Watch(Performer):
     """One run under a guard."""
 
     other: Side | None = None
@@ -136,7 +136,7 @@ class _Watch(Driver):
     def __init__(self, guard: Guard, live: Mapping[str, Any]) -> None:
         self._guard, self.live = guard, live
 
-    def run_plan(self, plan: CompiledPlan, inputs: list[Memory], last: bool) -> Sequence[Any]:
+    def run_plan(self, plan: Plan, inputs: list[AnyArray], last: bool) -> Sequence[Any]:
         return plan.run(inputs) if plan in self._guard.trusted else self._guard.run_untrusted(self, plan, inputs, last)
 
 
@@ -154,13 +154,13 @@ def _object_to(report: Report) -> None:
     raise error
 
 
-def _tensors(live: Mapping[str, Any]) -> Iterator[Memory]:
+def _tensors(live: Mapping[str, Any]) -> Iterator[AnyArray]:
     for name, data in live.items():
         if name != RANDOM_STATE and data is not None:
             yield from data if isinstance(data, list) else [data]
 
 
-def _exercises_kernels(tensors: Sequence[Memory]) -> bool:
+def _exercises_kernels(tensors: Sequence[AnyArray]) -> bool:
     """False for a warm-up on zeros or another constant, which a swapped channel or a wrong weight would pass.
 
     Small inputs beside large ones, such as an image's size, vary even in a warm-up.

@@ -1,7 +1,7 @@
 """ONNX Runtime as one side of a comparison.
 
 It shows no steps, so the model is edited instead. One copy exposes every tensor at which a step of ours ends. Another
-is also cut there, and fed our tensors, so that a single run computes each stretch alone on our inputs.
+is also cut there, and fed our tensors, so that a single run computes each piece alone on our inputs.
 """
 
 from __future__ import annotations
@@ -27,10 +27,10 @@ from dualnet.passes.ties import jumps
 
 NAME = "onnxruntime"
 _SLACK = 8
-"""A stretch holds several of its kernels, each rounding its own way."""
+"""A piece holds several of its kernels, each rounding its own way."""
 _HALF_TOLERANCE = 2e-2
 _TIES = 0.01
-"""The share of elements that may differ in a stretch with a threshold or a rounding in it."""
+"""The share of elements that may differ in a piece with a threshold or a rounding in it."""
 
 
 class PeerComparison(Comparison):

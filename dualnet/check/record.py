@@ -18,7 +18,7 @@ from dualnet.ir.constant import Constant
 from dualnet.ir.graph import Graph, Op
 from dualnet.ir.program import Program
 from dualnet.ops.custom import Custom
-from dualnet.planning.plan import CompiledPlan
+from dualnet.planning.plan import Plan
 from dualnet.support import cache
 from dualnet.support.version import VERSION as DUALNET_VERSION
 
@@ -33,26 +33,26 @@ class Record:
         self._passed: set[str] = set()
         self._warmed_up: set[str] = set()
 
-    def covers(self, plan: CompiledPlan) -> bool:
+    def covers(self, plan: Plan) -> bool:
         variants = _variants(plan)
         if not variants <= self._passed:
             self._passed |= _load(self._key(plan))
         return variants <= self._passed
 
-    def add(self, plan: CompiledPlan) -> None:
+    def add(self, plan: Plan) -> None:
         variants = _variants(plan)
         self._passed |= variants
         key = self._key(plan)  # if two processes race, one's entries are lost, which costs it another check
         cache.store(_KIND, key, " ".join(sorted(variants | _load(key))).encode())
 
-    def covers_warm_up(self, plan: CompiledPlan) -> bool:
+    def covers_warm_up(self, plan: Plan) -> bool:
         return _variants(plan) <= self._passed | self._warmed_up
 
-    def add_warm_up(self, plan: CompiledPlan) -> None:
+    def add_warm_up(self, plan: Plan) -> None:
         """A pass on constant inputs, which excuses only further runs on such inputs, and only in this network."""
         self._warmed_up |= _variants(plan)
 
-    def _key(self, plan: CompiledPlan) -> str:
+    def _key(self, plan: Plan) -> str:
         model = self._file_digest if isinstance(self._model, Source) else _graph_digest(plan.traced)
         backend, options = self._backend, self._backend.options
         device = backend.name, backend.device.name, backend.device.driver
@@ -74,7 +74,7 @@ def _load(key: str) -> set[str]:
     return set((cache.load(_KIND, key) or b"").decode().split())
 
 
-def _variants(plan: CompiledPlan) -> set[str]:
+def _variants(plan: Plan) -> set[str]:
     """Each step with its kernel and types, but not its sizes."""
     return {
         cache.digest(

@@ -12,9 +12,9 @@ from dualnet.check.report import Report
 from dualnet.check.side import Side
 from dualnet.errors import InputError, UnsupportedError
 from dualnet.ir.graph import Graph
-from dualnet.ir.tensor import Memory, on_host
+from dualnet.ir.tensor import AnyArray, on_host
 from dualnet.options import Options
-from dualnet.planning.plan import CompiledPlan
+from dualnet.planning.plan import Plan
 from dualnet.planning.selection import Selector
 
 
@@ -27,7 +27,7 @@ def replay(content: bytes, sides: Sequence[Options] | None, options: Options) ->
     if any(side.backend == "onnxruntime" for side in wanted):
         raise InputError("only an ONNX model can be checked against ONNX Runtime, and this is a reproducer")
     wanted = sorted(wanted, key=lambda side: side.backend != facts["backend"])
-    inputs: list[Memory] = [x for x, constant in zip(saved.inputs, facts["constant"], strict=True) if not constant]
+    inputs: list[AnyArray] = [x for x, constant in zip(saved.inputs, facts["constant"], strict=True) if not constant]
     with ExitStack() as stack:
         subject, plan = _as_it_failed(replace(wanted[0], precision=facts["precision"]), facts, graph)
         stack.enter_context(closing(subject))
@@ -42,14 +42,14 @@ def replay(content: bytes, sides: Sequence[Options] | None, options: Options) ->
     return replace(report, notes=tuple(notes), keep_f32=())
 
 
-def _as_it_failed(options: Options, facts: dict[str, str], graph: Graph) -> tuple[Side, CompiledPlan]:
+def _as_it_failed(options: Options, facts: dict[str, str], graph: Graph) -> tuple[Side, Plan]:
     try:
         side = Side(Selector(replace(options, storage=facts["storage"], kernels={facts["nodes"][0]: facts["kernel"]})))
         try:
-            return side, CompiledPlan(graph.copy(), side.selector, rewritten=False)
+            return side, Plan(graph.copy(), side.selector, rewritten=False)
         except BaseException:
             side.close()
             raise
     except (InputError, UnsupportedError):  # the report says so if another kernel serves
         side = Side(Selector(options))
-        return side, CompiledPlan(graph.copy(), side.selector, rewritten=False)
+        return side, Plan(graph.copy(), side.selector, rewritten=False)

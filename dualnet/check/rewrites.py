@@ -12,7 +12,7 @@ from dualnet.check.side import Side
 from dualnet.ir.expr import F64
 from dualnet.ir.graph import Graph, Node, Value, evaluate
 from dualnet.passes import pipeline
-from dualnet.planning.plan import CompiledPlan
+from dualnet.planning.plan import Plan
 
 _GROSS_ERROR, _MANY = 1e-2, 0.02
 """Folded weights are rounded, so a few elements may land across a threshold. A wrong rewrite moves many, and far."""
@@ -32,7 +32,7 @@ def exact_values(graph: Graph, inputs: Sequence[np.ndarray]) -> Iterator[tuple[N
                 arrays.pop(value, None)
 
 
-def wrong_rewrite(side: Side, plan: CompiledPlan, inputs: Sequence[np.ndarray]) -> tuple[Node, str] | None:
+def wrong_rewrite(side: Side, plan: Plan, inputs: Sequence[np.ndarray]) -> tuple[Node, str] | None:
     """The first node of the optimised graph that does not give the model's tensor of its name, in exact arithmetic."""
     graph = plan.graph
     if side.options.precision != "f32":  # weights that are rounded to halves would blur the comparison

@@ -16,7 +16,7 @@ from dualnet.ir.graph import Graph, Node, Type, Value, make_node
 from dualnet.ir.tensor import on_host
 from dualnet.ops.builder import Builder
 from dualnet.ops.elementwise import Fused
-from dualnet.planning.plan import CompiledPlan
+from dualnet.planning.plan import Plan
 from dualnet.planning.selection import Selector
 from dualnet.support.locks import fork_safe_lock
 
@@ -24,22 +24,22 @@ from dualnet.support.locks import fork_safe_lock
 class Side:
     def __init__(self, selector: Selector) -> None:
         self.selector, self.options, self.backend = selector, selector.options, selector.backend
-        self._twins: WeakKeyDictionary[CompiledPlan, CompiledPlan] = WeakKeyDictionary()
-        self._single_steps: WeakKeyDictionary[CompiledPlan, dict[Node, Executable | None]] = WeakKeyDictionary()
+        self._twins: WeakKeyDictionary[Plan, Plan] = WeakKeyDictionary()
+        self._single_steps: WeakKeyDictionary[Plan, dict[Node, Executable | None]] = WeakKeyDictionary()
         self._compiling = fork_safe_lock()
 
     def describe(self, label: str) -> SideInfo:
         device, options = self.backend.device, self.options
         return SideInfo(label, self.backend.name, device.name, device.driver, options.precision, options.storage)
 
-    def twin_of(self, plan: CompiledPlan) -> CompiledPlan:
+    def twin_of(self, plan: Plan) -> Plan:
         """The plan that a network on this side would run in place of the other side's."""
         with self._compiling:
             if plan not in self._twins:
-                self._twins[plan] = CompiledPlan(plan.traced.copy(), self.selector, plan.rewritten)
+                self._twins[plan] = Plan(plan.traced.copy(), self.selector, plan.rewritten)
             return self._twins[plan]
 
-    def run_alone(self, plan: CompiledPlan, node: Node, read: Sequence[np.ndarray | None]) -> list[np.ndarray] | None:
+    def run_alone(self, plan: Plan, node: Node, read: Sequence[np.ndarray | None]) -> list[np.ndarray] | None:
         """One step of the other side's plan in float32, or None if this backend has no kernel for all of it."""
         with self._compiling:
             compiled = self._single_steps.setdefault(plan, {})

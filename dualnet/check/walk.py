@@ -13,9 +13,9 @@ from dualnet.backend import Kernel
 from dualnet.check import gaps, symptoms
 from dualnet.errors import InputError
 from dualnet.ir.graph import Node, Value, evaluate
-from dualnet.ir.tensor import Memory, on_host
+from dualnet.ir.tensor import AnyArray, on_host
 from dualnet.ops.movement import Reshape, Transpose, is_structural
-from dualnet.planning.plan import CompiledPlan, Stage
+from dualnet.planning.plan import Plan, Stage
 
 
 @dataclass(eq=False)
@@ -54,7 +54,7 @@ class Boundary:
         return array
 
 
-def boundaries(plan: CompiledPlan) -> dict[Node, Boundary]:
+def boundaries(plan: Plan) -> dict[Node, Boundary]:
     found: dict[Node, Boundary] = {}
     origins: dict[Value, tuple[Node, int, tuple[Node, ...]]] = {}
     for node in plan.graph.nodes:
@@ -72,9 +72,9 @@ def boundaries(plan: CompiledPlan) -> dict[Node, Boundary]:
 
 
 class Walk:
-    def __init__(self, plan: CompiledPlan, inputs: Sequence[Memory]) -> None:
-        self._runs: list[tuple[Stage, list[Memory], list[Memory]]] = []
-        self.outputs: list[Memory] = []
+    def __init__(self, plan: Plan, inputs: Sequence[AnyArray]) -> None:
+        self._runs: list[tuple[Stage, list[AnyArray], list[AnyArray]]] = []
+        self.outputs: list[AnyArray] = []
         """The results of the ordinary run."""
         self.error: InputError | None = None
         """What stopped it, such as an index out of range. A wrong step may be the cause, so the walk goes that far."""
@@ -85,8 +85,8 @@ class Walk:
         except InputError as error:
             self.error = error
 
-    def _record(self, stage: Stage, inputs: list[Memory]) -> list[Memory]:
-        outputs: list[Memory] = []
+    def _record(self, stage: Stage, inputs: list[AnyArray]) -> list[AnyArray]:
+        outputs: list[AnyArray] = []
         self._runs.append((stage, inputs, outputs))
         outputs += stage.executable.run(inputs)
         return outputs
@@ -105,7 +105,7 @@ class Walk:
 class _Ledger:
     """What each value of a stage should hold, kept for as long as a step will read it."""
 
-    def __init__(self, stage: Stage, inputs: Sequence[Memory]) -> None:
+    def __init__(self, stage: Stage, inputs: Sequence[AnyArray]) -> None:
         self._graph = graph = stage.graph
         self._steps = [node for node, _ in stage.executable.steps]
         implicit = set(graph.nodes).difference(self._steps)
@@ -135,7 +135,7 @@ class _Ledger:
             self._hold(value, array)
         return damage
 
-    def compare_outputs(self, outputs: Sequence[Memory]) -> Iterator[tuple[Node, str]]:
+    def compare_outputs(self, outputs: Sequence[AnyArray]) -> Iterator[tuple[Node, str]]:
         for value, memory in zip(self._graph.outputs, outputs, strict=True):
             if value in self._held and not gaps.identical(array := on_host(memory), self._held[value][0]):
                 expected, writer = self._held[value]

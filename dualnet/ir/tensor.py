@@ -23,10 +23,10 @@ class DeviceArray(ABC):
         """A new copy on the host."""
 
 
-Memory = np.ndarray | DeviceArray
+AnyArray = np.ndarray | DeviceArray
 
 
-def on_host(memory: Memory) -> np.ndarray:
+def on_host(memory: AnyArray) -> np.ndarray:
     return memory if isinstance(memory, np.ndarray) else memory.download()
 
 
@@ -53,7 +53,7 @@ class Tensor:
     """`memory` is the flat buffer of `layout`, margins included, with uint32 words for type "bin". It is copied."""
 
     __slots__ = ("_layout", "_memory")
-    _memory: Memory
+    _memory: AnyArray
 
     def __init__(self, layout: Layout, memory: Any) -> None:
         if not isinstance(layout, Layout):
@@ -88,12 +88,12 @@ class Tensor:
         return f"Tensor({self._layout})"
 
 
-def wrap(layout: Layout, memory: Memory) -> Tensor:
+def wrap(layout: Layout, memory: AnyArray) -> Tensor:
     """A tensor that takes over `memory`, which has the layout's memory shape."""
     tensor = Tensor.__new__(Tensor)
     tensor._layout, tensor._memory = layout, memory
     return tensor
 
 
-def unwrap(tensor: Tensor) -> Memory:
+def unwrap(tensor: Tensor) -> AnyArray:
     return tensor._memory

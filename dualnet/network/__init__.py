@@ -17,9 +17,9 @@ from dualnet.errors import BackendError, CrosscheckError, DualnetError, InputErr
 from dualnet.frontends import open_model, read_model
 from dualnet.frontends.source import Source
 from dualnet.ir.program import RANDOM_STATE, Port, describe_ports
-from dualnet.ir.tensor import Memory, Tensor
+from dualnet.ir.tensor import AnyArray, Tensor
 from dualnet.network.engine import Engine, resolve_auto, warn_of_fallback
-from dualnet.network.explain import Plan, Recorder
+from dualnet.network.explain import Explanation, Recorder
 from dualnet.network.shortcut import signature
 from dualnet.options import Options
 from dualnet.planning.feeds import accept, declared_types, to_array, to_tensor, zeros
@@ -88,11 +88,11 @@ class Network:
         """The feeds as tensors on the network's device, for `execute`."""
         return self._use(self._upload, feeds)
 
-    def explain(self, feeds: Feeds = None) -> Plan:
+    def explain(self, feeds: Feeds = None) -> Explanation:
         """The steps that these feeds would take. A network of fixed shapes needs no feeds."""
         return self._use(self._record, feeds, False)
 
-    def profile(self, feeds: Feeds = None) -> Plan:
+    def profile(self, feeds: Feeds = None) -> Explanation:
         """The same steps, each with its median time."""
         return self._use(self._record, feeds, True)
 
@@ -171,7 +171,7 @@ class Network:
         return {name: convert(port, x) for (name, port), x in zip(self._program.outputs.items(), results, strict=True)}
 
     def _upload(self, engine: Engine, feeds: Feeds) -> dict[str, Tensor]:
-        def upload(memory: Memory) -> Memory:
+        def upload(memory: AnyArray) -> AnyArray:
             uploaded = engine.backend.upload(memory)
             return uploaded.copy() if isinstance(uploaded, np.ndarray) else uploaded
 
@@ -181,13 +181,13 @@ class Network:
             for name, x in live.items()
         }
 
-    def _record(self, engine: Engine, feeds: Feeds, timed: bool) -> Plan:
+    def _record(self, engine: Engine, feeds: Feeds, timed: bool) -> Explanation:
         if feeds is None and declared_types(engine.program) is not None:
             feeds = zeros(engine.program)
         recorder, backend = Recorder(timed), engine.backend
         engine.runner.run(engine.program, _live(engine, feeds, 0), recorder)
         steps, peak = tuple(recorder.steps.values()), backend.measure_peak() if timed else None
-        return Plan(backend.name, backend.device.name, steps, recorder.arena_bytes, peak, self._fallback)
+        return Explanation(backend.name, backend.device.name, steps, recorder.arena_bytes, peak, self._fallback)
 
 
 def _live(engine: Engine, feeds: Feeds, run: int) -> dict[str, Any]:

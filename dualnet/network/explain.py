@@ -11,9 +11,9 @@ from typing import Any
 from dualnet.backend import Kernel
 from dualnet.ir.graph import Node
 from dualnet.ir.program import Host, Statement
-from dualnet.ir.tensor import Memory
-from dualnet.planning.plan import CompiledPlan, Stage
-from dualnet.planning.runner import Driver
+from dualnet.ir.tensor import AnyArray
+from dualnet.planning.plan import Plan, Stage
+from dualnet.planning.runner import Performer
 from dualnet.support.text import printable, table
 
 _PROFILE_RUNS = 5
@@ -39,7 +39,7 @@ class Step:
 
 
 @dataclass(frozen=True)
-class Plan:
+class Explanation:
     """The steps of a run. Print it for a table."""
 
     backend: str
@@ -82,7 +82,7 @@ class Plan:
         return [f"{seconds * 1e3:.3f}", f"{rate / seconds / 1e9:.1f} {unit}{share}"]
 
 
-def describe(plan: CompiledPlan, stage: Stage, node: Node, kernel: Kernel) -> Step:
+def describe(plan: Plan, stage: Stage, node: Node, kernel: Kernel) -> Step:
     choice = plan.choices.get(node)
     return Step(
         nodes=node.sources,
@@ -97,7 +97,7 @@ def describe(plan: CompiledPlan, stage: Stage, node: Node, kernel: Kernel) -> St
     )
 
 
-class Recorder(Driver):
+class Recorder(Performer):
     """Lists each step once. If `timed`, a step that a loop repeats gets the sum of its times."""
 
     def __init__(self, timed: bool) -> None:
@@ -105,7 +105,7 @@ class Recorder(Driver):
         self.steps: dict[Hashable, Step] = {}
         self.arena_bytes = 0
 
-    def run_plan(self, plan: CompiledPlan, inputs: list[Memory], last: bool) -> Sequence[Any]:
+    def run_plan(self, plan: Plan, inputs: list[AnyArray], last: bool) -> Sequence[Any]:
         for stage, node, kernel in plan.steps():
             if node not in self.steps:
                 self.steps[node] = describe(plan, stage, node, kernel)
@@ -114,7 +114,7 @@ class Recorder(Driver):
             return plan.run(inputs, self._time_stage)
         return [None] * len(plan.graph.outputs) if last else plan.run(inputs)
 
-    def _time_stage(self, stage: Stage, inputs: list[Memory]) -> list[Memory]:
+    def _time_stage(self, stage: Stage, inputs: list[AnyArray]) -> list[AnyArray]:
         outputs = stage.executable.run(inputs)
         runs = [stage.executable.profile(inputs) for _ in range(_PROFILE_RUNS)]
         for (node, _), times in zip(stage.executable.steps, zip(*runs, strict=True), strict=True):

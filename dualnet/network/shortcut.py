@@ -11,18 +11,18 @@ import numpy as np
 
 from dualnet.ir.layout import Layout, from_memory
 from dualnet.ir.program import Program
-from dualnet.ir.tensor import Memory, Tensor, on_host, unwrap, wrap
-from dualnet.planning.plan import CompiledPlan
+from dualnet.ir.tensor import AnyArray, Tensor, on_host, unwrap, wrap
+from dualnet.planning.plan import Plan
 
 _MOST_SHORTCUTS = 16
 
 
 @dataclass(frozen=True, slots=True)
 class Shortcut:
-    plan: CompiledPlan
+    plan: Plan
     inputs: list[str]
-    as_arrays: list[tuple[str, Callable[[Memory], np.ndarray]]]
-    as_tensors: list[tuple[str, Callable[[Memory], Tensor]]]
+    as_arrays: list[tuple[str, Callable[[AnyArray], np.ndarray]]]
+    as_tensors: list[tuple[str, Callable[[AnyArray], Tensor]]]
 
     def run(self, feeds: dict[str, Any], tensors: bool) -> dict[str, Any]:
         inputs = [x if type(x := feeds[name]) is np.ndarray else unwrap(x) for name in self.inputs]
@@ -59,9 +59,9 @@ class Shortcuts(dict[Hashable, Shortcut]):
             for n, x in feeds.items()
         )
 
-    def add(self, feeds: dict[str, Any], plan: CompiledPlan) -> None:
-        as_arrays: list[tuple[str, Callable[[Memory], np.ndarray]]] = []
-        as_tensors: list[tuple[str, Callable[[Memory], Tensor]]] = []
+    def add(self, feeds: dict[str, Any], plan: Plan) -> None:
+        as_arrays: list[tuple[str, Callable[[AnyArray], np.ndarray]]] = []
+        as_tensors: list[tuple[str, Callable[[AnyArray], Tensor]]] = []
         for (name, port), value in zip(self._program.outputs.items(), plan.graph.outputs, strict=True):
             layout = port.layout or Layout(value.shape, value.dtype)
             as_arrays.append((name, on_host if _is_plain(layout) else partial(_logical, layout)))
@@ -75,5 +75,5 @@ def _is_plain(layout: Layout | None) -> bool:
     return layout is None or (layout.format == "bfyx" and layout.dtype != "bin" and not layout.padding)
 
 
-def _logical(layout: Layout, memory: Memory) -> np.ndarray:
+def _logical(layout: Layout, memory: AnyArray) -> np.ndarray:
     return from_memory(layout, on_host(memory))

@@ -1,4 +1,4 @@
-"""The driver that applies rewrite rules, so that no pass needs a graph walk of its own."""
+"""Applies rewrite rules, so that no pass needs a graph walk of its own."""
 
 from __future__ import annotations
 

@@ -12,7 +12,7 @@ from dualnet.errors import InputError, blaming, describe_shape
 from dualnet.ir.graph import Type
 from dualnet.ir.layout import Layout, from_memory, memory_dtype, memory_shape, to_memory
 from dualnet.ir.program import Port, Program, describe_ports, fetch
-from dualnet.ir.tensor import Memory, Tensor, as_array, unwrap, wrap
+from dualnet.ir.tensor import AnyArray, Tensor, as_array, unwrap, wrap
 
 _KIND_NAMES = {"f": "floats", "i": "integers", "u": "integers", "b": "booleans"}
 
@@ -51,7 +51,7 @@ def _shape_fits(port: Port, shape: tuple[int, ...]) -> bool:
     return len(port.shape) == len(shape) and all(want == got or not isinstance(want, int) for want, got in sizes)
 
 
-def _accept_tensor(port: Port, data: Any) -> Memory:
+def _accept_tensor(port: Port, data: Any) -> AnyArray:
     with blaming("input", port.name):
         if isinstance(data, Tensor):
             shape, memory = data.layout.shape, unwrap(data)

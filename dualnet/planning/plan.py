@@ -1,4 +1,4 @@
-"""From a traced graph to executables: passes, kernel choice, and a stage for each stretch on one backend."""
+"""From a traced graph to executables: passes, kernel choice, and a stage for each part that stays on one backend."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from functools import cached_property
 
 from dualnet.backend import Backend, Executable, Kernel
 from dualnet.ir.graph import Graph, Node, Value
-from dualnet.ir.tensor import Memory
+from dualnet.ir.tensor import AnyArray
 from dualnet.ops.movement import ViewOp
 from dualnet.passes import pipeline
 from dualnet.planning.dump import dump
@@ -26,10 +26,10 @@ class Stage:
     executable: Executable
 
 
-StageRunner = Callable[[Stage, list[Memory]], Sequence[Memory]]
+StageRunner = Callable[[Stage, list[AnyArray]], Sequence[AnyArray]]
 
 
-class CompiledPlan:
+class Plan:
     """One graph of concrete shapes, ready to run."""
 
     def __init__(self, graph: Graph, selector: Selector, rewritten: bool = True) -> None:
@@ -56,13 +56,13 @@ class CompiledPlan:
         """The graph before any pass, from which a cross-check builds the other side."""
         return self._traced.restore()
 
-    def run(self, inputs: Sequence[Memory], run_stage: StageRunner | None = None) -> list[Memory]:
+    def run(self, inputs: Sequence[AnyArray], run_stage: StageRunner | None = None) -> list[AnyArray]:
         """Inputs may be anywhere. Outputs are on the device of the stage that made them."""
         if len(self.stages) == 1 and run_stage is None:
             stage = self.stages[0]
             return stage.executable.run([stage.backend.upload(memory) for memory in inputs])
         memories = dict(zip(self.graph.inputs, inputs, strict=True))
-        results: dict[Value, list[Memory]] = {}
+        results: dict[Value, list[AnyArray]] = {}
         for stage in self.stages:
             uploaded = [stage.backend.upload(memories[value]) for value in stage.graph.inputs]
             outputs = run_stage(stage, uploaded) if run_stage else stage.executable.run(uploaded)

@@ -1,4 +1,4 @@
-"""Runs programs: finds or builds the plan for each stretch, and keeps a bounded set of them."""
+"""Runs programs: finds or builds the plan for each segment, and keeps a bounded set of them."""
 
 from __future__ import annotations
 
@@ -13,20 +13,20 @@ from weakref import WeakValueDictionary
 from dualnet.errors import blaming
 from dualnet.ir.constant import Constant
 from dualnet.ir.program import Control, Host, Program, Statement, fetch
-from dualnet.ir.tensor import Memory
-from dualnet.planning.plan import CompiledPlan
+from dualnet.ir.tensor import AnyArray
+from dualnet.planning.plan import Plan
 from dualnet.planning.selection import Selector
 from dualnet.planning.tracing import Live, Trace, pick, trace_program
 from dualnet.support.locks import fork_safe_lock
 
 MAX_PLANS = 64
-"""For each stretch, so that a model of many stretches does not push out its own plans within one run."""
+"""For each segment, so that a model of many segments does not push out its own plans within one run."""
 
 
-class Driver:
+class Performer:
     """Carries out the parts of a run. Explaining, profiling and cross-checking are subclasses that also look on."""
 
-    def run_plan(self, plan: CompiledPlan, inputs: list[Memory], last: bool) -> Sequence[Any]:
+    def run_plan(self, plan: Plan, inputs: list[AnyArray], last: bool) -> Sequence[Any]:
         """`last` says that nothing else will read the outputs."""
         return plan.run(inputs)
 
@@ -34,18 +34,18 @@ class Driver:
         return action.function(*arrays)
 
 
-DIRECT = Driver()
+DIRECT = Performer()
 
 
 @dataclass(eq=False)
 class _Segment:
     key: Hashable
     trace: Trace
-    plan: CompiledPlan
-    following: _Stretch | None
+    plan: Plan
+    following: _Remainder | None
 
 
-class _Stretch:
+class _Remainder:
     """The statements that are left at one point of a program, and the plans that were last used to go on from there."""
 
     def __init__(self, statements: Sequence[Statement]) -> None:
@@ -81,66 +81,66 @@ def _signature(data: Any) -> Hashable:
 class Runner:
     def __init__(self, selector: Selector) -> None:
         self.selector = selector
-        self._starts: dict[Program, _Stretch] = {}
-        self._remainders: WeakValueDictionary[Hashable, _Stretch] = WeakValueDictionary()
+        self._starts: dict[Program, _Remainder] = {}
+        self._remainders: WeakValueDictionary[Hashable, _Remainder] = WeakValueDictionary()
         self.planning = fork_safe_lock()
 
-    def run(self, program: Program, feeds: Live, driver: Driver = DIRECT, outermost: bool = True) -> list[Any]:
+    def run(self, program: Program, feeds: Live, performer: Performer = DIRECT, outermost: bool = True) -> list[Any]:
         """The program's results, wherever they were computed."""
-        live, stretch = feeds, self._start(program)
+        live, remainder = feeds, self._start(program)
         while True:
-            segment = self._segment(program, stretch, live)
+            segment = self._segment(program, remainder, live)
             trace = segment.trace
             inputs = [pick(live, slot) for slot in trace.inputs]
             last = outermost and trace.rest is None
-            outputs = driver.run_plan(segment.plan, inputs, last) if trace.graph.outputs else ()
+            outputs = performer.run_plan(segment.plan, inputs, last) if trace.graph.outputs else ()
             live = {name: _resolve(export, outputs, live) for name, export in trace.exports.items()}
             if segment.following is None:
                 return [live[name] for name in program.results]
             for statement in trace.eager:
                 arguments = [live[name] if name in live else program.constants.get(name) for name in statement.inputs]
-                results = self._run_eager(driver, statement, arguments)
+                results = self._run_eager(performer, statement, arguments)
                 live.update((name, result) for name, result in zip(statement.outputs, results, strict=False) if name)
-            stretch = segment.following
+            remainder = segment.following
 
-    def prepare(self, program: Program, types: Live) -> CompiledPlan:
+    def prepare(self, program: Program, types: Live) -> Plan:
         """Build the first plan from the inputs' types alone. Raises `NotFed` if it depends on their values."""
         return self._segment(program, self._start(program), types).plan
 
-    def only_plan(self, program: Program, feeds: Live) -> CompiledPlan | None:
+    def only_plan(self, program: Program, feeds: Live) -> Plan | None:
         """The plan for all feeds of these types, if just one turns them into the program's results, in their order."""
         segment = self._segment(program, self._start(program), feeds)
         trace = segment.trace
         direct = [trace.exports.get(name) for name in program.results] == list(range(len(program.results)))
         return segment.plan if direct and trace.rest is None and not trace.guards and trace.graph.outputs else None
 
-    def _run_eager(self, driver: Driver, statement: Statement, arguments: list[Any]) -> Sequence[Any]:
+    def _run_eager(self, performer: Performer, statement: Statement, arguments: list[Any]) -> Sequence[Any]:
         action = statement.action
         with blaming(statement.kind, statement.name):
             if isinstance(action, Control):
-                return action.function(partial(self.run, driver=driver, outermost=False), *arguments)
+                return action.function(partial(self.run, performer=performer, outermost=False), *arguments)
             assert isinstance(action, Host)
-            return driver.run_host(statement, action, [fetch(argument) for argument in arguments])
+            return performer.run_host(statement, action, [fetch(argument) for argument in arguments])
 
-    def _start(self, program: Program) -> _Stretch:
-        return self._starts.get(program) or self._starts.setdefault(program, _Stretch(program.statements))
+    def _start(self, program: Program) -> _Remainder:
+        return self._starts.get(program) or self._starts.setdefault(program, _Remainder(program.statements))
 
-    def _segment(self, program: Program, stretch: _Stretch, live: Live) -> _Segment:
+    def _segment(self, program: Program, remainder: _Remainder, live: Live) -> _Segment:
         key = tuple([(name, _signature(data)) for name, data in live.items()])
-        segment = stretch.find(key, live)
+        segment = remainder.find(key, live)
         if segment is None:
             with self.planning:  # other threads go on running the plans that exist
-                segment = stretch.find(key, live) or stretch.keep(self._build(key, program, stretch, live))
+                segment = remainder.find(key, live) or remainder.keep(self._build(key, program, remainder, live))
         return segment
 
-    def _build(self, key: Hashable, program: Program, stretch: _Stretch, live: Live) -> _Segment:
+    def _build(self, key: Hashable, program: Program, remainder: _Remainder, live: Live) -> _Segment:
         limits = self.selector.options.limits
-        trace = trace_program(program, stretch.statements, live, limits, partial(self._run_eager, DIRECT))
+        trace = trace_program(program, remainder.statements, live, limits, partial(self._run_eager, DIRECT))
         following = None
         if trace.rest is not None:  # plans that leave the same statements share what follows
             left = (program, *[(id(statement.action), statement.inputs, statement.outputs) for statement in trace.rest])
-            following = self._remainders.setdefault(left, _Stretch(trace.rest))
-        return _Segment(key, trace, CompiledPlan(trace.graph, self.selector), following)
+            following = self._remainders.setdefault(left, _Remainder(trace.rest))
+        return _Segment(key, trace, Plan(trace.graph, self.selector), following)
 
     def close(self) -> None:
         with self.planning:

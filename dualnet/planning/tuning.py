@@ -18,7 +18,7 @@ from dualnet.backend import Backend, Device, Executable, Kernel
 from dualnet.errors import BackendError, DualnetWarning, InputError, LimitError
 from dualnet.ir.expr import F16, F64
 from dualnet.ir.graph import Node, Value, evaluate, isolate
-from dualnet.ir.tensor import Memory, on_host
+from dualnet.ir.tensor import AnyArray, on_host
 from dualnet.ops.elementwise import unfuse
 from dualnet.options import Options
 from dualnet.support import cache
@@ -164,7 +164,7 @@ def measure(backend: Backend, node: Node, deadline: float = math.inf) -> dict[st
     return {name: times[name] for name in ranking}
 
 
-def _time(executable: Executable, node: Node, inputs: Sequence[Memory], hopeless: float) -> float:
+def _time(executable: Executable, node: Node, inputs: Sequence[AnyArray], hopeless: float) -> float:
     """Only the node's own step counts. In a whole network its neighbours mostly make the copies around it needless."""
     best = math.inf
     for turn in range(_ROUNDS):

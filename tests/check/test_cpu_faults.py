@@ -69,8 +69,8 @@ def plant(monkeypatch):
         exec(compile(source, function.__code__.co_filename, "exec"), vars(sys.modules[function.__module__]), defined)
         monkeypatch.setattr(owner, name, defined[function.__name__])
         monkeypatch.setattr(compiled, "addresses", {})
-        key = native._package_digest(), source  # the faulty code gets cache entries of its own
-        monkeypatch.setattr(native, "_package_digest", lambda: key)
+        digest = native._folder_digest  # the faulty code gets cache entries of its own
+        monkeypatch.setattr(native, "_folder_digest", lambda folder: (digest(folder), source))
 
     return plant
 

@@ -17,13 +17,13 @@ W = random((24, 24)) / 5
 @pytest.fixture
 def plans(monkeypatch):
     """A weak reference to every plan that is built."""
-    built, build = [], runner.CompiledPlan
+    built, build = [], runner.Plan
 
     def recording(*arguments):
         built.append(weakref.ref(plan := build(*arguments)))
         return plan
 
-    monkeypatch.setattr(runner, "CompiledPlan", recording)
+    monkeypatch.setattr(runner, "Plan", recording)
     return built
 
 
@@ -85,7 +85,7 @@ def test_a_fed_shape_is_part_of_the_plans_key(backend, plans):
     assert len(plans) == 2
 
 
-def test_a_model_of_many_stretches_keeps_all_their_plans(plans):
+def test_a_model_of_many_segments_keeps_all_their_plans(plans):
     count = 2 * runner.MAX_PLANS
     nodes = [node("Compress", f"x{i},keep", f"x{i + 1}") for i in range(count)]
     with load(model(nodes, {"x0": W}, f"x{count}", {"keep": np.ones(24, bool)})) as net:

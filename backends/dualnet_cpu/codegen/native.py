@@ -17,6 +17,7 @@ from dualnet.support import cache as disk
 from dualnet_cpu.codegen.emitter import Emitter
 from dualnet_cpu.host.target import Target, host_target
 
+_PACKAGE = Path(__file__).parents[1]
 _compiling = threading.RLock()
 os.register_at_fork(before=_compiling.acquire, after_in_parent=_compiling.release, after_in_child=_compiling.release)
 
@@ -59,7 +60,9 @@ class Native:
 
     def _load(self, parameters: tuple[Any, ...]) -> int:
         target, function = host_target(), self.function
-        sources = _package_digest(), _file_digest(function.__code__.co_filename)
+        source = Path(function.__code__.co_filename)
+        own = _file_digest(source) if source.parent == _PACKAGE / "kernels" else _folder_digest(source.parent)
+        sources = own, [_folder_digest(_PACKAGE / folder) for folder in ("host", "codegen", "kernels/common")]
         key = disk.digest(sources, llvmlite.__version__, target, function.__module__, function.__qualname__, parameters)
         name = f"{function.__name__}_{key[:20]}"
         code = disk.load("cpu", key)
@@ -81,7 +84,7 @@ class routine(Native):
         return emitter.finish()
 
 
-class driver(Native):
+class outer_loop(Native):
     """Marks a function of int64s for numba to compile. It may use `primitives`, but no arrays and no exceptions."""
 
     def source(self, target: Target, name: str, parameters: tuple[Any, ...]) -> str:
@@ -96,10 +99,10 @@ def _engine() -> llvm.ExecutionEngine:
 
 
 @cache
-def _file_digest(path: str) -> str:
-    return hashlib.sha256(Path(path).read_bytes()).hexdigest()
+def _file_digest(path: Path) -> str:
+    return hashlib.sha256(path.read_bytes()).hexdigest()
 
 
 @cache
-def _package_digest() -> str:
-    return disk.digest([_file_digest(str(path)) for path in sorted(Path(__file__).parents[1].rglob("*.py"))])
+def _folder_digest(folder: Path) -> str:
+    return disk.digest([_file_digest(path) for path in sorted(folder.glob("*.py"))])

@@ -1,4 +1,4 @@
-"""Compiles a driver with numba. Imported only on a cache miss, since numba takes a second to import."""
+"""Compiles an outer loop with numba. Imported only on a cache miss, since numba takes a second to import."""
 
 from __future__ import annotations
 
@@ -92,7 +92,7 @@ def _lower_read(context: Any, builder: Any, called: Any, arguments: Any) -> Any:
 
 
 def translate(function: Callable[..., int], name: str) -> str:
-    """The LLVM IR of a driver, with an entry point of this name that C can call."""
+    """The LLVM IR of an outer loop, with an entry point of this name that C can call."""
     for helper in set(primitives.INLINED) - _registered:
         register_jitable(forceinline=True, **_OPTIONS)(helper)
         _registered.add(helper)

@@ -1,6 +1,6 @@
-"""What a driver may call beside plain integer arithmetic. `numba_bridge` gives each its machine code.
+"""What an outer loop may call beside plain integer arithmetic. `numba_bridge` gives each its machine code.
 
-Every argument and result is an int64. In Python they only raise, since drivers never run uncompiled.
+Every argument and result is an int64. In Python they only raise, since outer loops never run uncompiled.
 """
 
 from __future__ import annotations
@@ -13,13 +13,13 @@ INLINED: list[Callable[..., Any]] = []
 
 
 def inlined(function: Function) -> Function:
-    """Marks a plain function that drivers call."""
+    """Marks a plain function that outer loops call."""
     INLINED.append(function)
     return function
 
 
 def _compiled_only() -> NoReturn:
-    raise RuntimeError("this function exists only inside a compiled driver")
+    raise RuntimeError("this function exists only inside a compiled outer loop")
 
 
 def read(record: type, address: int) -> Any:
@@ -28,7 +28,7 @@ def read(record: type, address: int) -> Any:
 
 
 def call(function: int, *arguments: int) -> int:
-    """Call a routine, a driver or a C function by its address."""
+    """Call a routine, an outer loop or a C function by its address."""
     _compiled_only()
 
 

@@ -19,7 +19,7 @@ from dualnet.schedule import Task
 from dualnet.support.integers import ceil_div, round_up
 from dualnet_cpu.codegen.emitter import Emitter
 from dualnet_cpu.codegen.functions import exp_of_negative
-from dualnet_cpu.codegen.native import driver, routine
+from dualnet_cpu.codegen.native import outer_loop, routine
 from dualnet_cpu.codegen.primitives import call, load, read, store
 from dualnet_cpu.host.allocation import CACHE_LINE
 from dualnet_cpu.kernels.common.families import family
@@ -99,7 +99,7 @@ def softmax_rows(e: Emitter, mask_dtype: np.dtype | None, zero_masked_rows: bool
             e.store(start + column * 4, e.select(share.eq(share), weights, 0) if zero_masked_rows else weights)
 
 
-@driver
+@outer_loop
 def attention_job(arguments: int, job: int, scratch: int) -> int:
     a = read(_Attention, arguments)
     q, k, v, mask = read(_Tensor, a.queries), read(_Tensor, a.keys), read(_Tensor, a.values), read(_Tensor, a.mask)

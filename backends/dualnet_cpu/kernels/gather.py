@@ -10,7 +10,7 @@ from dualnet.backend.strides import Arrangement
 from dualnet.ir.graph import Node
 from dualnet.ops.movement import Gather, out_of_range
 from dualnet.schedule import Task
-from dualnet_cpu.codegen.native import driver
+from dualnet_cpu.codegen.native import outer_loop
 from dualnet_cpu.codegen.primitives import copy, load, load_int32, read
 from dualnet_cpu.kernels.common.families import family
 from dualnet_cpu.kernels.common.launch import CpuKernel, Launch, Machine, job_count
@@ -28,7 +28,7 @@ class _Gather(NamedTuple):
     jobs: int
 
 
-@driver
+@outer_loop
 def gather_job(arguments: int, job: int, scratch: int) -> int:
     g = read(_Gather, arguments)
     first = g.slices * job // g.jobs

@@ -22,7 +22,7 @@ from dualnet.ops.elementwise import unfuse
 from dualnet.schedule import Task
 from dualnet.support.integers import ceil_div, round_up
 from dualnet_cpu.codegen.emitter import Emitter
-from dualnet_cpu.codegen.native import driver, routine
+from dualnet_cpu.codegen.native import outer_loop, routine
 from dualnet_cpu.codegen.primitives import call, load, read, store
 from dualnet_cpu.codegen.vectors import Vec
 from dualnet_cpu.host.allocation import CACHE_LINE, Slabs, aligned_zeros
@@ -173,7 +173,7 @@ def collect_patches(e: Emitter, size: int, tile: Tile, ragged: bool, form: Form)
                 line.down(x).put_row([e.load(start + 4 * lanes * i, F32, lanes) for i in range(tile.vectors)], masks)
 
 
-@driver
+@outer_loop
 def winograd_job(arguments: int, job: int, scratch: int) -> int:
     w = read(_Winograd, arguments)
     block, group = (job % w.blocks, job // w.blocks) if w.shared else (job // w.groups, job % w.groups)

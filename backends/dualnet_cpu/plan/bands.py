@@ -17,7 +17,7 @@ from dualnet.ops.pooling import Pool
 from dualnet.ops.window import Window, is_planar
 from dualnet.schedule import Task
 from dualnet.support.integers import ceil_div, round_up
-from dualnet_cpu.codegen.native import driver
+from dualnet_cpu.codegen.native import outer_loop
 from dualnet_cpu.codegen.primitives import call, copy, load, read, store
 from dualnet_cpu.host.allocation import CACHE_LINE
 from dualnet_cpu.kernels.common.launch import CpuKernel, Launch, Machine, job_count
@@ -56,7 +56,7 @@ _LAYER_BYTES = 8 * len(_Layer._fields)
 _HELD_FROM, _HELD_TO, _NEEDED_FROM, _NEEDED_TO, _NOTES_BYTES = 0, 8, 16, 24, 32
 
 
-@driver
+@outer_loop
 def band_job(arguments: int, job: int, scratch: int) -> int:
     chain = read(_Chain, arguments)
     last, notebook = chain.length - 1, scratch + CACHE_LINE

@@ -15,7 +15,7 @@ from dualnet.backend import Executable, Observation
 from dualnet.backend.strides import View
 from dualnet.errors import BackendError
 from dualnet.ir.graph import Graph
-from dualnet.ir.tensor import Memory
+from dualnet.ir.tensor import AnyArray
 from dualnet.memory import assign_offsets
 from dualnet.schedule import Schedule
 from dualnet_cpu.host.allocation import CACHE_LINE
@@ -24,7 +24,7 @@ from dualnet_cpu.plan.bands import chain_launch, find_chains
 from dualnet_cpu.plan.linker import FIRST_TENSOR, Linker
 from dualnet_cpu.plan.workspace import Needs, Workspace, Workspaces
 from dualnet_cpu.threads import loops
-from dualnet_cpu.threads.loops import CANCEL, PAUSED, RESUME, START, Stretch
+from dualnet_cpu.threads.loops import CANCEL, PAUSED, RESUME, START, Leg
 from dualnet_cpu.threads.team import TEAM, callable_from_python
 
 
@@ -32,7 +32,7 @@ class _Part(NamedTuple):
     """Consecutive launches that run natively, or one that runs in Python."""
 
     first: int
-    stretch: np.ndarray | None
+    leg: np.ndarray | None
     address: int
 
 
@@ -81,7 +81,7 @@ class CpuExecutable(Executable):
             if isinstance(launch, Launch):
                 assert 0 < launch.jobs <= MAX_JOBS
                 end += launch.jobs
-                table += [launch.driver.address(), launch.arguments, launch.jobs, end]
+                table += [launch.loop.address(), launch.arguments, launch.jobs, end]
             else:
                 table += [0, 0, 0, end]
                 for view in self._tasks[owner].inputs:
@@ -96,13 +96,13 @@ class CpuExecutable(Executable):
         for native, group in itertools.groupby(numbers, lambda number: isinstance(self._launches[number], Launch)):
             members = list(group)
             if native:
-                stretch = np.array(Stretch(*words, members[0], members[-1] + 1, self._seats), np.int64)
-                parts.append(_Part(members[0], stretch, stretch.ctypes.data))
+                leg = np.array(Leg(*words, members[0], members[-1] + 1, self._seats), np.int64)
+                parts.append(_Part(members[0], leg, leg.ctypes.data))
             else:
                 parts += [_Part(number, None, 0) for number in members]
         return parts
 
-    def run(self, inputs: Sequence[Memory]) -> list[Memory]:
+    def run(self, inputs: Sequence[AnyArray]) -> list[AnyArray]:
         workspace, outputs = self._begin(inputs)
         try:
             for part in self._parts:
@@ -111,7 +111,7 @@ class CpuExecutable(Executable):
             self._workspaces.give_back(workspace)
         return outputs
 
-    def profile(self, inputs: Sequence[Memory]) -> list[float]:
+    def profile(self, inputs: Sequence[AnyArray]) -> list[float]:
         workspace, _outputs = self._begin(inputs)
         seconds = np.zeros(len(self._stepwise))
         try:
@@ -126,7 +126,7 @@ class CpuExecutable(Executable):
             self._workspaces.give_back(workspace)
         return np.bincount(np.array(self._owners[: len(seconds)], int), seconds, len(self._tasks)).tolist()
 
-    def observe(self, inputs: Sequence[Memory]) -> Iterator[Observation]:
+    def observe(self, inputs: Sequence[AnyArray]) -> Iterator[Observation]:
         workspace, _outputs = self._begin(inputs)
         try:
             for owner, numbers in itertools.groupby(self._stepwise, self._owners.__getitem__):

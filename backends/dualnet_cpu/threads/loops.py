@@ -1,6 +1,6 @@
 """The native loops in which a run's own thread, the lead, and the helpers it recruits work through a plan.
 
-Each seat owns a stretch of every step's jobs, so the same core meets the same rows of an image layer after layer.
+Each seat owns a share of every step's jobs, so the same core meets the same rows of an image layer after layer.
 It takes its own from the front and then others' from the back, so a late or absent helper costs only its share.
 """
 
@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from dualnet_cpu.codegen.native import driver
+from dualnet_cpu.codegen.native import outer_loop
 from dualnet_cpu.codegen.primitives import (
     atomic_add,
     atomic_load,
@@ -27,14 +27,14 @@ CLOCK_BYTES = 16  # the end of each seat's scratch space holds a timespec
 
 
 class Step(NamedTuple):
-    driver: int
+    loop: int
     arguments: int
     jobs: int
     end: int
     """How many of the plan's jobs are done when this step is."""
 
 
-class Stretch(NamedTuple):
+class Leg(NamedTuple):
     """Consecutive steps of a plan, and what `linker` made of their arguments."""
 
     template: int
@@ -74,7 +74,7 @@ class Pool(NamedTuple):
 
 
 # The counters of a desk. A claim word for each seat follows them.
-DONE, FAILED, STRETCH, CLAIMS = 0, LINE, LINE + 8, 2 * LINE
+DONE, FAILED, LEG, CLAIMS = 0, LINE, LINE + 8, 2 * LINE
 # A mailbox. Its state is the address of the desk that it is called to, plus one of the tags below.
 STATE, SEAT, ASLEEP, LOCK, CLOCK = 0, 8, 16, 24, 32
 IDLE, RESERVED, POSTED, WORKING, DISMISSED = range(5)
@@ -117,15 +117,15 @@ def _claim(word: int, step: int, count: int, from_front: bool) -> int:
             return front if from_front else count - 1 - back
 
 
-@driver
+@outer_loop
 def work(desk_address: int, seat: int, deadline: int) -> int:
     desk = read(Desk, desk_address)
-    pool, stretch = read(Pool, desk.pool), read(Stretch, load(desk.counters + STRETCH))
-    done, failed, seats = desk.counters + DONE, desk.counters + FAILED, stretch.seats
+    pool, leg = read(Pool, desk.pool), read(Leg, load(desk.counters + LEG))
+    done, failed, seats = desk.counters + DONE, desk.counters + FAILED, leg.seats
     scratch = desk.scratch + seat * desk.scratch_bytes
     timespec = scratch + desk.scratch_bytes - CLOCK_BYTES
-    for number in range(stretch.first, stretch.stop):
-        step = read(Step, desk.words + stretch.steps + 32 * number)
+    for number in range(leg.first, leg.stop):
+        step = read(Step, desk.words + leg.steps + 32 * number)
         store(scratch, 0)
         for turn in range(seats):
             if turn and (step.jobs == 1 or atomic_load(done) >= step.end):  # a lone job stays in the lead's cache
@@ -138,7 +138,7 @@ def work(desk_address: int, seat: int, deadline: int) -> int:
                 job = _claim(desk.counters + CLAIMS + owner * LINE, number, count, turn == 0)
                 if job < 0:
                     break
-                if call(step.driver, step.arguments, first + job, scratch):
+                if call(step.loop, step.arguments, first + job, scratch):
                     replace_if(failed, 0, number + 1)
                 finished += 1
                 late = deadline != 0 and _now(pool, timespec) > deadline
@@ -155,27 +155,27 @@ def work(desk_address: int, seat: int, deadline: int) -> int:
 
 
 @inlined
-def _prepare(desk: Desk, stretch_address: int) -> None:
-    stretch = read(Stretch, stretch_address)
-    for at in range(0, 8 * stretch.word_count, 8):
-        word = load(stretch.template + at) + load(desk.bases + 8 * load(stretch.slots + at))
+def _prepare(desk: Desk, leg_address: int) -> None:
+    leg = read(Leg, leg_address)
+    for at in range(0, 8 * leg.word_count, 8):
+        word = load(leg.template + at) + load(desk.bases + 8 * load(leg.slots + at))
         if load(desk.words + at) != word:  # unwritten lines stay in the helpers' caches
             store(desk.words + at, word)
-    first = read(Step, desk.words + stretch.steps + 32 * stretch.first)
+    first = read(Step, desk.words + leg.steps + 32 * leg.first)
     store(desk.counters + DONE, first.end - first.jobs)
     store(desk.counters + FAILED, 0)
-    store(desk.counters + STRETCH, stretch_address)
-    for seat in range(stretch.seats):
+    store(desk.counters + LEG, leg_address)
+    for seat in range(leg.seats):
         store(desk.counters + CLAIMS + seat * LINE, 0)
 
 
-@driver
-def lead(desk_address: int, stretch_address: int, request: int) -> int:
-    """Run a stretch with whichever helpers are free. After `PAUSED`, the caller must resume or cancel."""
+@outer_loop
+def lead(desk_address: int, leg_address: int, request: int) -> int:
+    """Run a leg with whichever helpers are free. After `PAUSED`, the caller must resume or cancel."""
     desk = read(Desk, desk_address)
-    pool, seats = read(Pool, desk.pool), read(Stretch, stretch_address).seats
+    pool, seats = read(Pool, desk.pool), read(Leg, leg_address).seats
     if request == START:
-        _prepare(desk, stretch_address)
+        _prepare(desk, leg_address)
     if request == CANCEL:
         exchange(desk.counters + FAILED, -1)
     elif request == START:
@@ -190,7 +190,7 @@ def lead(desk_address: int, stretch_address: int, request: int) -> int:
     if request != CANCEL:
         now = _now(pool, desk.scratch + desk.scratch_bytes - CLOCK_BYTES)
         if desk.times and request == START:
-            store(desk.times + 8 * read(Stretch, stretch_address).first, now)
+            store(desk.times + 8 * read(Leg, leg_address).first, now)
         if call(pool.work, desk_address, 0, now + _SLICE_NANOSECONDS) == PAUSED:
             return PAUSED
     for mailbox in range(pool.mailboxes, pool.mailboxes + (pool.size if seats > 1 else 0) * LINE, LINE):
@@ -201,7 +201,7 @@ def lead(desk_address: int, stretch_address: int, request: int) -> int:
     return max(atomic_load(desk.counters + FAILED), FINISHED)
 
 
-@driver
+@outer_loop
 def serve(pool_address: int, mailbox: int) -> int:
     """A helper's life: work where it is called, spin a little, then sleep on its lock."""
     pool = read(Pool, pool_address)
@@ -223,7 +223,7 @@ def serve(pool_address: int, mailbox: int) -> int:
             spins, idle_since = 0, _now(pool, mailbox + CLOCK)
 
 
-@driver
+@outer_loop
 def dismiss(pool_address: int, mailbox: int) -> int:
     """Tell a helper to end. Returns 0 if it is busy."""
     if not replace_if(mailbox + STATE, IDLE, DISMISSED):

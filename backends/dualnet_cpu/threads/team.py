@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from dualnet_cpu.codegen.native import driver
+from dualnet_cpu.codegen.native import outer_loop
 from dualnet_cpu.host.allocation import aligned_zeros
 from dualnet_cpu.threads import loops
 from dualnet_cpu.threads.loops import LINE, LOCK, Pool
@@ -21,7 +21,7 @@ _MAX_HELPERS = 1024
 _PATIENCE_SECONDS = 0.2
 
 
-def callable_from_python(function: driver) -> Callable[..., int]:
+def callable_from_python(function: outer_loop) -> Callable[..., int]:
     """Calling it releases the GIL."""
     words = [ctypes.c_int64] * function.function.__code__.co_argcount
     return ctypes.CFUNCTYPE(ctypes.c_int64, *words)(function.address())

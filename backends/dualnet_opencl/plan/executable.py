@@ -14,7 +14,7 @@ from dualnet.backend import Executable, Kernel, Observation
 from dualnet.backend.strides import Buffer, View, dense_strides
 from dualnet.ir.constant import WeightStore
 from dualnet.ir.graph import Graph, Node
-from dualnet.ir.tensor import Memory
+from dualnet.ir.tensor import AnyArray
 from dualnet.limits import Limits
 from dualnet.memory import assign_offsets
 from dualnet.schedule import Task, schedule
@@ -105,7 +105,7 @@ class ClExecutable(Executable):
         assert view.buffer.constant is not None
         return self._resources.weights.get(view.buffer.constant, "buffer", upload)
 
-    def run(self, inputs: Sequence[Memory]) -> list[Memory]:
+    def run(self, inputs: Sequence[AnyArray]) -> list[AnyArray]:
         with driver_call("running a plan"), self._resources.workspaces.borrow() as workspace:
             binding, outputs = self._begin(workspace, inputs)
             start = time.perf_counter()
@@ -118,7 +118,7 @@ class ClExecutable(Executable):
         self._raise(failure)
         return list(outputs)
 
-    def profile(self, inputs: Sequence[Memory]) -> list[float]:
+    def profile(self, inputs: Sequence[AnyArray]) -> list[float]:
         seconds = [0.0] * len(self.steps)
         with driver_call("profiling a plan"), self._resources.workspaces.borrow() as workspace:
             table, queue = self._begin(workspace, inputs)[0].table, workspace.timing_queue
@@ -129,7 +129,7 @@ class ClExecutable(Executable):
         self._raise(failure)
         return seconds
 
-    def observe(self, inputs: Sequence[Memory]) -> Iterator[Observation]:
+    def observe(self, inputs: Sequence[AnyArray]) -> Iterator[Observation]:
         with driver_call("running a plan"), self._resources.workspaces.borrow(waiting=False) as workspace:
             binding, outputs = self._begin(workspace, inputs)
             ports = {"input": inputs, "output": outputs}
@@ -148,7 +148,7 @@ class ClExecutable(Executable):
                 self._raise(workspace.take_failure() if self._may_fail else None)
                 yield Observation(before, [read(view) for view in task.outputs])
 
-    def _begin(self, workspace: Workspace, inputs: Sequence[Memory]) -> tuple[_Binding, list[ClArray]]:
+    def _begin(self, workspace: Workspace, inputs: Sequence[AnyArray]) -> tuple[_Binding, list[ClArray]]:
         binding = workspace.bindings.get(self) or self._bind(workspace)
         outputs = [ClArray(self._runtime, *kind) for kind in self._output_types]
         workspace.tensors = (inputs, outputs)

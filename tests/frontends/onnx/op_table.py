@@ -14,7 +14,7 @@ from dualnet.frontends.onnx.ops import sequences
 from dualnet.ir.program import RANDOM_STATE, Host
 from dualnet.options import Options
 from dualnet.planning.feeds import accept
-from dualnet.planning.runner import Driver
+from dualnet.planning.runner import Performer
 from dualnet.planning.selection import Selector
 from frontends.onnx.build import load, single
 from frontends.onnx.node_cases import all_cases, feeds_of
@@ -41,7 +41,7 @@ An op marked * is expanded from the function that the standard defines for it.
 """
 
 
-class Placement(Driver):
+class Placement(Performer):
     """Asks each backend which nodes it would take, without compiling any."""
 
     def __init__(self, selectors):
@@ -73,9 +73,9 @@ def observed_places():
     for proto, feeds in examples():
         with contextlib.suppress(UnsupportedError), load(proto) as net:
             live = accept(net._program, feeds) | {RANDOM_STATE: np.zeros(2, np.uint32)}
-            net._engine.runner.run(net._program, live, driver := Placement(selectors))
+            net._engine.runner.run(net._program, live, performer := Placement(selectors))
             for name in BACKENDS:
-                slowest = min(driver.places[name], default="no step")  # NumPy sorts first
+                slowest = min(performer.places[name], default="no step")  # NumPy sorts first
                 places[proto.graph.node[0].op_type, name].add(slowest)
     return places
 

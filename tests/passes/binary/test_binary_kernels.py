@@ -12,7 +12,7 @@ from dualnet.ops import bits
 from dualnet.ops.binary import BinaryConv, BinaryConvToBits, PackBits, PoolBits
 from dualnet.ops.decompositions import decompose
 from dualnet.ops.window import Window
-from dualnet.planning.plan import CompiledPlan
+from dualnet.planning.plan import Plan
 from passes.binary.models import Model, ops, random_chain
 
 pytestmark = pytest.mark.usefixtures("guard_regions")
@@ -87,7 +87,7 @@ class Case:
 
 def offered(function, *arrays, **options):
     """The names of all kernels for the convolution in a graph."""
-    names, initialise = [], CompiledPlan.__init__
+    names, initialise = [], Plan.__init__
 
     def noting(plan, *arguments):
         initialise(plan, *arguments)
@@ -96,7 +96,7 @@ def offered(function, *arrays, **options):
                 names.extend(kernel.name for kernel in choice.backend.kernels(node))
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(CompiledPlan, "__init__", noting)
+        patch.setattr(Plan, "__init__", noting)
         graphs.network(function, *arrays, **options)[0].close()
     return names
 

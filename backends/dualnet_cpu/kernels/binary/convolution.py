@@ -16,7 +16,7 @@ from dualnet.ir.layout import WORD_BITS
 from dualnet.ops.binary import BinaryConv, BinaryConvToBits
 from dualnet.schedule import Task
 from dualnet.support.integers import ceil_div, round_up
-from dualnet_cpu.codegen.native import driver
+from dualnet_cpu.codegen.native import outer_loop
 from dualnet_cpu.codegen.primitives import call, clear, copy, read
 from dualnet_cpu.host.allocation import CACHE_LINE, aligned_zeros
 from dualnet_cpu.kernels.binary import lookup, popcount
@@ -76,14 +76,14 @@ class _Jobs(NamedTuple):
     slices: int
 
 
-@driver
+@outer_loop
 def binary_job(arguments: int, job: int, scratch: int) -> int:
-    """A job is a stretch of pixels, and a slice of one group's panels."""
+    """A job is a block of pixels, and a slice of one group's panels."""
     j = read(_Jobs, arguments)
     p = read(Layer, j.layer)
     tiles, panels = (j.pixels + j.rows - 1) // j.rows, (p.features + j.width - 1) // j.width
-    stretch, part, group = job % j.row_blocks, job // j.row_blocks % j.slices, job // j.row_blocks // j.slices
-    first, stop = tiles * stretch // j.row_blocks * j.rows, tiles * (stretch + 1) // j.row_blocks * j.rows
+    row_block, part, group = job % j.row_blocks, job // j.row_blocks % j.slices, job // j.row_blocks // j.slices
+    first, stop = tiles * row_block // j.row_blocks * j.rows, tiles * (row_block + 1) // j.row_blocks * j.rows
     low, high = panels * part // j.slices * j.width, min(panels * (part + 1) // j.slices * j.width, p.features)
     while first < stop:
         blocks = (stop - first + j.block_pixels - 1) // j.block_pixels
@@ -177,9 +177,9 @@ def _cycles(layer: BinaryLayer, method: _Method, pixels: int, features: int) -> 
 
 
 def _split(machine: Machine, layer: BinaryLayer, method: _Method, pixels: int) -> tuple[int, int]:
-    """Into how many stretches to cut the pixels, and into how many slices the panels.
+    """Into how many blocks to cut the pixels, and into how many slices the panels.
 
-    Each slice gathers its pixels again, and each stretch reads its weights again.
+    Each slice gathers its pixels again, and each block reads its weights again.
     """
     groups, tiles, panels = layer.conv.groups, ceil_div(pixels, method.rows), ceil_div(layer.features, method.width)
     most = job_count(machine, groups * _cycles(layer, method, pixels, layer.features), groups * tiles * panels)

@@ -25,7 +25,7 @@ from dualnet_cpu.kernels.common.launch import CpuKernel, Launch, Machine
 from dualnet_cpu.kernels.common.sink import Form, loops, make_sink, runs
 from dualnet_cpu.kernels.common.sweep import block_of, sweep
 
-_STRETCH = 1024
+_PIECE = 1024
 """So many pixels of a feature are read at a time."""
 _FEATURES_AT_ONCE = 4
 
@@ -41,7 +41,7 @@ class _Packing(NamedTuple):
     image_stride: int = 0
     feature_stride: int = 0
     area: int = 0
-    stretches: int = 0
+    pieces: int = 0
 
 
 def _keys(x: Vec) -> Vec:
@@ -78,10 +78,10 @@ def pack_planes(e: Emitter, dtype: np.dtype, outside: tuple[bool, ...]) -> None:
     """A vector is pixels of one feature, and each lane collects the bits of a word."""
     block, lanes, planes = block_of(e), e.target.lanes(F32), len(outside)
     p = e.read(_Packing, block.arguments)
-    collected = [e.stack(4 * (_STRETCH + lanes)) for _ in outside]
+    collected = [e.stack(4 * (_PIECE + lanes)) for _ in outside]
     for index in e.range(block.first_row, block.stop_row):
-        image, stretch = index // p.stretches, index % p.stretches
-        first, stop = (e.min((p.area * (stretch + i) // p.stretches + lanes - 1) & -lanes, p.area) for i in (0, 1))
+        image, piece = index // p.pieces, index % p.pieces
+        first, stop = (e.min((p.area * (piece + i) // p.pieces + lanes - 1) & -lanes, p.area) for i in (0, 1))
         source = p.source + image * p.image_stride + first * dtype.itemsize
         for word in e.range(0, p.words):
             used = e.min(p.features - word * WORD_BITS, WORD_BITS)
@@ -121,11 +121,11 @@ def pack_bits(node: Node, machine: Machine) -> Iterator[CpuKernel]:
         ranges = Buffer("constant", 0, constant=key_ranges(low, high))
         area, cycles = math.prod(image), math.prod(x.shape) / 2
         if x.strides[1] != 1 and x.stride_of((2, 3)) == 1 and area >= machine.target.lanes(F32):
-            stretches = max(ceil_div(area, _STRETCH), min(ceil_div(machine.threads, batch), area // 16))
-            stretches = round_up(stretches, machine.threads) if stretches > machine.threads else stretches
+            pieces = max(ceil_div(area, _PIECE), min(ceil_div(machine.threads, batch), area // 16))
+            pieces = round_up(pieces, machine.threads) if pieces > machine.threads else pieces
             strides = x.strides[0] * size, x.strides[1] * size
-            record = _Packing(ranges, features, word_count(features), x, output, *strides, area, stretches)
-            return [sweep(machine, pack_planes.address(x.dtype, op.outside), record, batch * stretches, 1, cycles)]
+            record = _Packing(ranges, features, word_count(features), x, output, *strides, area, pieces)
+            return [sweep(machine, pack_planes.address(x.dtype, op.outside), record, batch * pieces, 1, cycles)]
         sink = make_sink([output, x], None, 0, loops([output, x], (0, 2, 3)), (features, (1, x.strides[1])))
         record = _Packing(ranges, features, word_count(features), sink.words)
         return [sweep(machine, pack_pixels.address(sink.form, op.outside), record, sink.rows, 1, cycles)]

@@ -12,7 +12,7 @@ from dualnet.backend import Kernel
 from dualnet.errors import DualnetError
 from dualnet.ir.constant import WeightStore
 from dualnet.schedule import Task
-from dualnet_cpu.codegen.native import driver
+from dualnet_cpu.codegen.native import outer_loop
 from dualnet_cpu.host.allocation import Slabs
 from dualnet_cpu.host.target import Target
 
@@ -33,19 +33,19 @@ class Machine:
 
 
 class Launch(NamedTuple):
-    """`driver(arguments, job, scratch)` for each job, in any order and on any thread. All finish before the next."""
+    """`loop(arguments, job, scratch)` for each job, in any order and on any thread. All finish before the next."""
 
-    driver: driver
+    loop: outer_loop
     arguments: Sequence[Any]
-    """A record of words, whose address the driver gets. An int is itself, and a numpy scalar its bits. A `View`,
+    """A record of words, whose address the outer loop gets. An int is itself, and a numpy scalar its bits. A `View`,
     `Buffer`, array, or nested tuple or list becomes its address, and None becomes 0."""
     jobs: int
-    """Each thread starts on its own stretch of consecutive jobs, so neighbours should share data."""
+    """Each thread starts on its own share of consecutive jobs, so neighbours should share data."""
     scratch: int = 0
     """The bytes that each thread needs for itself. The first word is 0 at a thread's first job, so a job can note
     there what it has left for the next."""
     error: Callable[[], DualnetError] | None = None
-    """What to raise if the driver returns anything but 0."""
+    """What to raise if the outer loop returns anything but 0."""
 
 
 class HostLaunch(NamedTuple):

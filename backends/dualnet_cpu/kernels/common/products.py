@@ -1,4 +1,4 @@
-"""The driver that convolutions and matrix products share, and how their work is cut into jobs."""
+"""The outer loop that convolutions and matrix products share, and how their work is cut into jobs."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from dualnet.backend.strides import View
 from dualnet.ir.constant import Constant
 from dualnet.ir.expr import compute_dtype
 from dualnet.support.integers import ceil_div, round_up
-from dualnet_cpu.codegen.native import driver
+from dualnet_cpu.codegen.native import outer_loop
 from dualnet_cpu.codegen.primitives import call, clear, copy, inlined, load, read, store
 from dualnet_cpu.host.allocation import CACHE_LINE
 from dualnet_cpu.kernels.common.launch import MAX_JOBS, Launch, Lines, Machine, job_count
@@ -40,7 +40,7 @@ class Rows(NamedTuple):
 class Band(NamedTuple):
     """How to copy the lines that a block of rows reads into scratch space, with a border of zeros.
 
-    The padded images are stacked into one tall image. Each line of it is `planes` stretches of pixels.
+    The padded images are stacked into one tall image. Each line of it is `planes` runs of pixels.
     """
 
     padded_height: int
@@ -166,7 +166,7 @@ def _copy_band(band: Band, source: int, target: int, first_line: int, stop_line:
             start, target = start + band.plane_stride, target + band.plane_bytes
 
 
-@driver
+@outer_loop
 def multiply_rows(
     arguments: int, first: int, count: int, unit: int, is_new: int, scratch: int, source_shift: int, shift: int
 ) -> int:
@@ -217,7 +217,7 @@ def multiply_rows(
     return 0
 
 
-@driver
+@outer_loop
 def product_job(arguments: int, job: int, scratch: int) -> int:
     p = read(_Product, arguments)
     units = p.span_count * p.groups
@@ -230,7 +230,7 @@ def product_job(arguments: int, job: int, scratch: int) -> int:
     return 0
 
 
-@driver
+@outer_loop
 def product_lines(
     arguments: int,
     first_line: int,

@@ -1,4 +1,4 @@
-"""The driver for kernels whose work is a plain grid: it cuts rows and columns into blocks for one routine."""
+"""The outer loop for kernels whose work is a plain grid: it cuts rows and columns into blocks for one routine."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from dualnet.support.integers import ceil_div
 from dualnet_cpu.codegen.emitter import Emitter
-from dualnet_cpu.codegen.native import driver
+from dualnet_cpu.codegen.native import outer_loop
 from dualnet_cpu.codegen.primitives import call, read
 from dualnet_cpu.codegen.vectors import Vec
 from dualnet_cpu.kernels.common.launch import Launch, Machine, job_count
@@ -43,7 +43,7 @@ def block_of(e: Emitter) -> Block:
     return Block(*e.arguments(len(Block._fields)))
 
 
-@driver
+@outer_loop
 def sweep_job(arguments: int, job: int, scratch: int) -> int:
     grid = read(_Grid, arguments)
     down, across = job // grid.column_blocks, job % grid.column_blocks

@@ -84,12 +84,12 @@ class _Method:
         if self.mode == "nearest":  # float32 is what decides the ties in the frameworks that models come from
             nearest = _ROUNDINGS[self.rounding](axis.positions(self.coordinates, F32))
             return nearest.clip(0, axis.source - 1).astype(I32)[:, None], np.ones((axis.target, 1))
-        stretch = min(axis.scale, 1) if self.antialias else 1
-        reach = math.ceil((2 if self.mode == "cubic" else 1) / stretch)
+        shrink = min(axis.scale, 1) if self.antialias else 1
+        reach = math.ceil((2 if self.mode == "cubic" else 1) / shrink)
         b.limits.check_tensor((axis.target, 2 * reach), F64)
         at = axis.positions(self.coordinates, F64)[:, None]
         cells = np.floor(at) + np.arange(1 - reach, reach + 1)
-        distance = np.abs(cells - at) * stretch
+        distance = np.abs(cells - at) * shrink
         if self.mode == "cubic":
             weights = np.select([distance <= 1, distance < 2], cubic_weight(distance, self.cubic_a))
         else:
