@@ -82,7 +82,7 @@ class Executable(ABC):
 
     @abstractmethod
     def observe(self, inputs: Sequence[AnyArray]) -> Iterator[Observation]:
-        """Run the very steps that `run` does, in the same memory, but one at a time."""
+        """Run the kernels of `run` one step at a time, even where `run` joins steps, as in the CPU's bands."""
 
 
 class Backend(ABC):
