@@ -6,7 +6,7 @@ import math
 from collections import Counter
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import ClassVar, NamedTuple
 
 import numpy as np
@@ -138,6 +138,8 @@ class Graph:
     inputs: list[Value]
     nodes: list[Node]
     outputs: list[Value]
+    remarks: list[str] = field(default_factory=list)
+    """Sentences in which passes say what they nearly did, and why not. `explain` prints them."""
 
     def copy(self) -> Graph:
         """New nodes and values over the same ops and constants."""

@@ -187,7 +187,8 @@ class Network:
         recorder, backend = Recorder(timed), engine.backend
         engine.runner.run(engine.program, _live(engine, feeds, 0), recorder)
         steps, peak = tuple(recorder.steps.values()), backend.measure_peak() if timed else None
-        return Explanation(backend.name, backend.device.name, steps, recorder.arena_bytes, peak, self._fallback)
+        device, remarks = backend.device.name, tuple(recorder.remarks)
+        return Explanation(backend.name, device, steps, recorder.arena_bytes, peak, self._fallback, remarks)
 
 
 def _live(engine: Engine, feeds: Feeds, run: int) -> dict[str, Any]:

@@ -50,6 +50,8 @@ class Explanation:
     """In a profile, the device's measured FLOP and bytes a second, if its backend measures them."""
     fallback: str | None = None
     """Why backend "auto" runs on the CPU, if it does."""
+    remarks: tuple[str, ...] = ()
+    """What the optimiser nearly did, such as a fusion, and what stood in its way."""
 
     @property
     def seconds(self) -> float | None:
@@ -70,7 +72,7 @@ class Explanation:
         moves = [[str(i), s.backend, s.moved] for i, s in enumerate(self.steps) if s.moved]
         notes = [table(["#", "moved to", "because"], moves)] if moves else []
         notes += [printable(f"on the CPU, because {self.fallback}")] if self.fallback else []
-        return "\n".join([table([*header, "nodes"], rows), *notes, summary])
+        return "\n".join([table([*header, "nodes"], rows), *notes, *map(printable, self.remarks), summary])
 
     def _timing(self, step: Step) -> list[str]:
         """The time, and the rate of whichever limits the step: arithmetic or memory."""
@@ -103,9 +105,11 @@ class Recorder(Performer):
     def __init__(self, timed: bool) -> None:
         self._timed = timed
         self.steps: dict[Hashable, Step] = {}
+        self.remarks: dict[str, None] = {}
         self.arena_bytes = 0
 
     def run_plan(self, plan: Plan, inputs: list[AnyArray], last: bool) -> Sequence[Any]:
+        self.remarks |= dict.fromkeys(plan.remarks)
         for stage, node, kernel in plan.steps():
             if node not in self.steps:
                 self.steps[node] = describe(plan, stage, node, kernel)

@@ -36,10 +36,9 @@ def pipeline(backend: Backend, options: Options) -> list[tuple[str, Pass]]:
     passes: list[tuple[str, Pass]] = []
     if options.optimize:
         simplifications = (simplify.simplify_arithmetic, simplify.skip_broadcasts, simplify.share_weights)
-        finders = (patterns.find_normalize, patterns.find_softmax, patterns.find_log_sum_exp, patterns.find_attention)
         passes += [
             ("simplify", rules(simplify.merge_views, *simplifications, simplify.merge_repeats())),
-            ("recognise", rules(*finders)),
+            ("recognise", rules(*patterns.RULES)),
             ("regroup", rules(regroup.split_before_transpose, regroup.keep_rows_apart, narrowing.slice_early)),
             ("absorb_pads", rules(simplify.absorb_pad)),
             ("binary", partial(binarise, backend, options.limits)),

@@ -13,15 +13,33 @@ from dualnet.ops.builder import Builder
 from dualnet.ops.elementwise import Map, copy_op
 from dualnet.ops.movement import ViewOp
 
+COMMUTATIVE = ("add", "mul", "min", "max")
 _REWRITES_PER_NODE = 200
 
 
 class Rewriter(Builder):
-    """A builder that also knows how often each value is read."""
+    """A builder that also knows how the graph reads each value."""
 
     def __init__(self, graph: Graph, limits: Limits) -> None:
         super().__init__(limits)
-        self.uses = graph.uses()
+        self.uses, self._remarks = graph.uses(), graph.remarks
+        self.pending = graph.nodes[::-1]
+        self.kept: list[Node] = []
+        self.replaced: dict[Value, Value] = {}
+
+    def current(self, value: Value) -> Value:
+        while value in self.replaced:
+            value = self.replaced[value]
+        return value
+
+    def readers(self, value: Value) -> list[Node]:
+        """The other nodes that read the value. This searches the whole graph, where `uses` only counts."""
+        live = (node for node in self.kept + self.pending[::-1] if any(self.uses[x] for x in node.outputs))
+        return [node for node in live if value in map(self.current, node.inputs)]
+
+    def remark(self, node: Node, predicate: str) -> None:
+        """Have `explain` say this of the node."""
+        self._remarks.append(f"{node.name!r} {predicate}")
 
 
 Rule = Callable[[Rewriter, Node], Value | list[Value] | None]
@@ -31,14 +49,8 @@ Rule = Callable[[Rewriter, Node], Value | list[Value] | None]
 def rewrite(graph: Graph, rules: Sequence[Rule], limits: Limits) -> None:
     """Offer each node to the rules in turn, and then each node that a rule made."""
     b = Rewriter(graph, limits)
-    pending, kept = graph.nodes[::-1], []
-    replaced: dict[Value, Value] = {}
+    pending, kept, replaced, current = b.pending, b.kept, b.replaced, b.current
     most_replaced = _REWRITES_PER_NODE * (len(pending) + 100)
-
-    def current(value: Value) -> Value:
-        while value in replaced:
-            value = replaced[value]
-        return value
 
     while pending:
         node = pending.pop()
@@ -114,7 +126,7 @@ def with_constant(value: Value, op: str) -> tuple[Value, Value] | None:
     pair = operands(value, op)
     if pair and pair[1].constant:
         return pair[0], pair[1]
-    return (pair[1], pair[0]) if pair and pair[0].constant and op in ("add", "mul", "min", "max") else None
+    return (pair[1], pair[0]) if pair and pair[0].constant and op in COMMUTATIVE else None
 
 
 def with_factor(value: Value) -> tuple[Value, float] | None:

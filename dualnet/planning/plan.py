@@ -44,6 +44,7 @@ class Plan:
             apply(graph)
             if options.dump_dir is not None:
                 dump(graph, options.dump_dir, f"plan{number}_{index}_{name}")
+        self.remarks = tuple(graph.remarks)
         self.choices = selector.select(graph)
         options.limits.check("memory", _peak_bytes(graph), "the byte size of the tensors that a plan holds at once")
         self.stages = []
