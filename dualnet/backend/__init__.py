@@ -38,15 +38,25 @@ class Refusal(UnsupportedError):
     """A backend has no kernel for a node. The message says why."""
 
 
+class Rounding(NamedTuple):
+    """How much more a kernel's method rounds than plain sums do. The cross-check allows it that much."""
+
+    factor: float = 1
+    """How many times further from another kernel's its result may lie."""
+    spread: float = 0
+    """How many roundings of an image's largest sum may reach its other pixels. If any do, so may a NaN."""
+
+
+PLAIN_ROUNDING, WINOGRAD_ROUNDING = Rounding(), Rounding(factor=3, spread=96)
+
+
 @dataclass(eq=False, kw_only=True)
 class Kernel:
     """One way to compute one node. Making it must be cheap: compiling and packing wait until it is chosen."""
 
     name: str
-    """Spells out the variant, such as `conv_f32_6x16`. Tuning files and the `kernels` option use it.
-
-    The cross-check allows a kernel with `winograd` in its name the larger rounding errors of that method.
-    """
+    """Spells out the variant, such as `conv_f32_6x16`. Tuning files and the `kernels` option use it."""
+    rounding: Rounding = PLAIN_ROUNDING
     storage: str = "buffer"
     reads: Sequence[Arrangement | None] = ()
     """What it demands of each input. None, or no entry, takes a buffer with any strides."""

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from dualnet.backend import PLAIN_ROUNDING, Rounding
 from dualnet.check.intervals import Interval, enclose_expr, unit_roundoff
 from dualnet.ir.expr import F16, F32, F64, compute_dtype
 from dualnet.ir.graph import Op, Type, Value, evaluate, infer
@@ -23,7 +24,6 @@ from dualnet.ops.reduction import ArgReduce, Normalize, Reduce, Softmax
 HALF_UNIT = unit_roundoff(F16)
 _LONGEST_CHAIN = 4096
 """A longer sum must be split: equal terms all round the same way, so one chain's error grows with its length."""
-_WINOGRAD_UNITS = 96
 _NUDGES = 6
 _WITHOUT_ROUNDING = (ArgReduce, BitCast, PackBits)
 
@@ -32,7 +32,7 @@ class Arithmetic(NamedTuple):
     """What a kernel is allowed beyond plain sums in float32."""
 
     precision: str
-    winograd: bool = False
+    rounding: Rounding = PLAIN_ROUNDING
 
 
 def enclose(op: Op, values: Sequence[Value], arrays: Sequence[np.ndarray], arithmetic: Arithmetic) -> list[Interval]:
@@ -95,11 +95,11 @@ def _enclose_sum(op: Op, arrays: list[np.ndarray], terms: int, dtype: np.dtype, 
         spread = np.sqrt(on_floats(np.square))
         chain = 1 + math.sqrt(terms) / 4 if arithmetic.precision == "f16" else 1
         radius = radius + HALF_UNIT * chain * (3 * np.abs(total) + 6 * spread)
-    if arithmetic.winograd:  # its transforms spread each pixel's rounding, and any NaN, over a whole tile
+    if arithmetic.rounding.spread:
         noise = unit * magnitude if spread is None else HALF_UNIT * spread / 2
-        radius = radius + _WINOGRAD_UNITS * noise.max(tuple(range(2, total.ndim)), keepdims=True)
+        radius = radius + arithmetic.rounding.spread * noise.max(tuple(range(2, total.ndim)), keepdims=True)
     undecided = (magnitude > np.finfo(dtype).max) & ~np.isnan(total)  # partial sums overflow, to either side
-    if arithmetic.winograd or isinstance(op, Resample):  # a kernel may or may not multiply infinity by a zero weight
+    if arithmetic.rounding.spread or isinstance(op, Resample):  # infinity may or may not meet a zero weight
         undecided |= ~np.isfinite(radius)
     return Interval.around(total, radius).freed(undecided)
 

@@ -157,7 +157,7 @@ class Comparison(Performer):
     def _settle_pair(self, *pair: _Row) -> None:
         seen = [row.seen for row in pair if row.seen]
         arrays = [row.party.boundaries[row.node].read(step) for row, step in zip(pair, seen, strict=True)]
-        allowed = max(gaps.step_allowance(step.node, step.winograd) for step in seen)
+        allowed = max(gaps.step_allowance(step.node, step.kernel.rounding) for step in seen)
         gap = gaps.measure(arrays[0], arrays[1], allowed)
         independent = seen[0].stage.backend.name != seen[1].stage.backend.name
         plain = all(len(step.outputs) == 1 and step.outputs[0].dtype != F16 for step in seen)
@@ -179,7 +179,7 @@ class Comparison(Performer):
         assert seen is not None
         with row.node.blamed():
             verdict = verdict or _plain_copy(seen) or _witnessed(party, seen)
-            arithmetic = Arithmetic(party.side.options.precision, seen.winograd)
+            arithmetic = Arithmetic(party.side.options.precision, seen.kernel.rounding)
             verdict = verdict or judge(row.node, seen.inputs(), seen.outputs, arithmetic)
         if seen.damage:
             verdict = replace(verdict, fault="overwritten", reason=seen.damage)
@@ -263,7 +263,7 @@ def _witnessed(party: _Party, seen: Seen) -> Verdict | None:
         return None
     if len(node.outputs) > 1 or (alone := witness.run_alone(party.plan, node, seen.read)) is None:
         return None
-    gap = gaps.measure(seen.outputs[0], alone[0], gaps.step_allowance(node, seen.winograd))
+    gap = gaps.measure(seen.outputs[0], alone[0], gaps.step_allowance(node, seen.kernel.rounding))
     return Verdict(gap.error, gap.tolerance, witness.backend.name) if gap.within and gap.finite else None
 
 

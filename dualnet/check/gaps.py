@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from dualnet.backend import Rounding
 from dualnet.check.bounds import HALF_UNIT
 from dualnet.check.intervals import unit_roundoff
 from dualnet.ir.expr import F16, F32, F64, compute_dtype
@@ -25,14 +26,14 @@ class Gap(NamedTuple):
     finite: bool = True
 
 
-def allowance(dtype: np.dtype, terms: int, winograd: bool) -> float:
+def allowance(dtype: np.dtype, terms: int, rounding: Rounding) -> float:
     """The share of a tensor's scale by which two correct kernels differ at most, in all but ill-conditioned cases."""
-    return unit_roundoff(F64 if dtype == F64 else F32) * (128 + 4 * math.sqrt(terms)) * (3 if winograd else 1)
+    return unit_roundoff(F64 if dtype == F64 else F32) * (128 + 4 * math.sqrt(terms)) * rounding.factor
 
 
-def step_allowance(node: Node, winograd: bool) -> float:
+def step_allowance(node: Node, rounding: Rounding) -> float:
     narrowest = min((x.dtype for x in node.inputs + node.outputs if x.dtype.kind == "f"), default=F32)
-    return allowance(narrowest, node.op.terms(*node.inputs), winograd)
+    return allowance(narrowest, node.op.terms(*node.inputs), rounding)
 
 
 def identical(a: np.ndarray, b: np.ndarray) -> bool:

@@ -13,6 +13,7 @@ from typing import Any
 
 import numpy as np
 
+from dualnet.backend import WINOGRAD_ROUNDING
 from dualnet.check import gaps, symptoms
 from dualnet.check.comparison import Comparison
 from dualnet.check.findings import SideInfo, StepResult
@@ -43,7 +44,7 @@ class PeerComparison(Comparison):
 
     def meet(self, name: str, array: np.ndarray, node: Node, result: StepResult) -> None:
         if name in self._produced:
-            self._ours.setdefault(name, (array, _SLACK * gaps.step_allowance(node, True), result))
+            self._ours.setdefault(name, (array, _SLACK * gaps.step_allowance(node, WINOGRAD_ROUNDING), result))
 
     def report_against_peer(self, feeds: Mapping[str, Any], outputs: Mapping[str, Any]) -> Report:
         """`outputs` are ours for the same feeds."""
@@ -53,7 +54,7 @@ class PeerComparison(Comparison):
             result = StepResult(
                 self._labels[0], "", (maker.name or name,), maker.op_type, "", kind, self._next_position
             )
-            self._ours.setdefault(name, (array, _SLACK * gaps.allowance(array.dtype, 1, True), result))
+            self._ours.setdefault(name, (array, _SLACK * gaps.allowance(array.dtype, 1, WINOGRAD_ROUNDING), result))
         whole = self._run(feeds, list(self._ours), {})
         alike = {name: x for name, (x, _, _) in self._ours.items() if np.shape(whole[name]) == x.shape}
         alone = self._run(feeds, list(alike), {name: x.astype(whole[name].dtype) for name, x in alike.items()})

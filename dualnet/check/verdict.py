@@ -35,7 +35,7 @@ def judge(node: Node, inputs: Sequence[np.ndarray], outputs: Sequence[np.ndarray
             want.astype(F64 if got.dtype.kind == "f" else got.dtype, copy=False)
             for got, want in zip(outputs, exact, strict=True)
         ]
-        allowed = gaps.step_allowance(node, arithmetic.winograd)
+        allowed = gaps.step_allowance(node, arithmetic.rounding)
         measured = [gaps.measure(got, want, allowed) for got, want in zip(outputs, exact, strict=True)]
         finite = all(gap.finite for gap in measured)
         if not finite and (overflow := _overflow(node, inputs, outputs, arithmetic)):

@@ -34,10 +34,6 @@ class Seen:
         pairs = zip(self.node.inputs, self.read, strict=True)
         return [value.constant.array() if value.constant else np.asarray(array) for value, array in pairs]
 
-    @property
-    def winograd(self) -> bool:
-        return "winograd" in self.kernel.name
-
 
 @dataclass(frozen=True)
 class Boundary:

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import dualnet as dn
+from dualnet.backend import WINOGRAD_ROUNDING
 from dualnet.ir.expr import SCALAR_OPS, call
 from dualnet.ops import activations
 from dualnet.ops.convolution import Conv, ConvTranspose
@@ -41,6 +42,7 @@ def check_variants(function, *arrays, **options):
         patch.setattr(Cpu, "kernels", lambda cpu, node: (offered.extend(kernels(cpu, node)), kernels(cpu, node))[1])
         check(function, *arrays, **options)
     names = {kernel.name for kernel in offered} - {"map"}
+    assert all((kernel.rounding == WINOGRAD_ROUNDING) == ("winograd" in kernel.name) for kernel in offered)
     for name in names:
         assert name in check(function, *arrays, kernels={"node": name}, **options)
     return names

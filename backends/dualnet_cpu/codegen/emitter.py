@@ -53,6 +53,11 @@ class Emitter(Arithmetic):
         self._prologue.position_before(self._prologue.branch(self.builder.block))
         return [Vec(self, argument, I64) for argument in function.args]
 
+    def records(self, *kinds: Any) -> list[Any]:
+        """Begin a routine that is called with one of each of these named tuples."""
+        words = iter(self.arguments(sum(len(kind._fields) for kind in kinds)))
+        return [kind(*(next(words) for _ in kind._fields)) for kind in kinds]
+
     def finish(self) -> str:
         self.builder.ret(llvm_type(I64)(0))
         return str(self.module)

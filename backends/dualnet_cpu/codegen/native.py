@@ -85,7 +85,7 @@ class routine(Native):
 
 
 class outer_loop(Native):
-    """Marks a function of int64s for numba to compile. It may use `primitives`, but no arrays and no exceptions."""
+    """Marks a function of int64s or named tuples for numba. It may use `primitives`, but no arrays or exceptions."""
 
     def source(self, target: Target, name: str, parameters: tuple[Any, ...]) -> str:
         from dualnet_cpu.codegen.numba_bridge import translate

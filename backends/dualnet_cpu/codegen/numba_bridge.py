@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, get_type_hints
 
 import llvmlite.binding as llvm
 import numba
@@ -65,11 +65,16 @@ def _teach(stub: Callable[..., int], emit: Callable[..., Any]) -> None:
     @infer_global(stub)
     class Typing(AbstractTemplate):
         def generic(self, arguments: Any, keywords: Any) -> Any:
-            return signature(types.int64, *[types.int64] * len(arguments))
+            return signature(types.int64, *(x if isinstance(x, types.BaseTuple) else types.int64 for x in arguments))
 
     @lower_builtin(stub, types.VarArg(types.Any))
     def lower(context: Any, builder: Any, called: Any, arguments: Any) -> Any:
-        result = emit(builder, *arguments)
+        words = []
+        for kind, argument in zip(called.args, arguments, strict=True):
+            record = isinstance(kind, types.BaseTuple)
+            fields = zip(cgutils.unpack_tuple(builder, argument), kind, strict=True) if record else [(argument, kind)]
+            words += [context.cast(builder, *field, types.int64) for field in fields]
+        result = emit(builder, *words)
         return result if getattr(result, "type", None) == _WORD else _WORD(0)
 
 
@@ -77,11 +82,14 @@ for _stub, _emit in _LOWERINGS.items():
     _teach(_stub, _emit)
 
 
+def _record_type(record: Any) -> Any:
+    return types.NamedUniTuple(types.int64, len(record._fields), record)
+
+
 @infer_global(primitives.read)
 class _ReadTyping(AbstractTemplate):
     def generic(self, arguments: Any, keywords: Any) -> Any:
-        record = arguments[0].instance_class
-        return signature(types.NamedUniTuple(types.int64, len(record._fields), record), arguments[0], types.int64)
+        return signature(_record_type(arguments[0].instance_class), arguments[0], types.int64)
 
 
 @lower_builtin(primitives.read, types.NamedTupleClass, types.int64)
@@ -98,9 +106,10 @@ def translate(function: Callable[..., int], name: str) -> str:
         _registered.add(helper)
     if numba.config.DISABLE_JIT:
         raise BackendError("the CPU backend cannot compile its kernels while NUMBA_DISABLE_JIT is set")
-    parameters = (types.int64,) * function.__code__.co_argcount
+    kinds = [kind for name, kind in get_type_hints(function).items() if name != "return"]
+    parameters = tuple(types.int64 if kind is int else _record_type(kind) for kind in kinds)
     compiled = numba.njit(types.int64(*parameters), no_cpython_wrapper=True, **_OPTIONS)(function)
-    words = ", ".join(f"i64 %a{index}" for index in range(len(parameters)))
+    words = ", ".join(f"i64 %a{index}" for index in range(sum(getattr(kind, "count", 1) for kind in parameters)))
     # numba's own convention returns a status, and takes places for the result and for an exception.
     return f"""{compiled.inspect_llvm(parameters)}
 define i64 @{name}({words}) nounwind {{

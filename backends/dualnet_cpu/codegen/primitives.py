@@ -1,6 +1,6 @@
 """What an outer loop may call beside plain integer arithmetic. `numba_bridge` gives each its machine code.
 
-Every argument and result is an int64. In Python they only raise, since outer loops never run uncompiled.
+Every word and result is an int64. In Python they only raise, since outer loops never run uncompiled.
 """
 
 from __future__ import annotations
@@ -27,8 +27,8 @@ def read(record: type, address: int) -> Any:
     _compiled_only()
 
 
-def call(function: int, *arguments: int) -> int:
-    """Call a routine, an outer loop or a C function by its address."""
+def call(function: int, *arguments: int | tuple[int, ...]) -> int:
+    """Call a routine, an outer loop or a C function by its address. A named tuple is passed word by word."""
     _compiled_only()
 
 

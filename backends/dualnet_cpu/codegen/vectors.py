@@ -39,6 +39,10 @@ def _comparison(symbol: str) -> Callable[[Vec, Any], Vec]:
     return operator
 
 
+Word = Any
+"""A field of a record that is passed in a call: an int in the outer loop, and a `Vec` in the routine."""
+
+
 class Vec:
     """`lanes` elements of one type; one lane is a scalar, and an address is an int64 scalar.
 

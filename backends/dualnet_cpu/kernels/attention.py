@@ -25,7 +25,7 @@ from dualnet_cpu.host.allocation import CACHE_LINE
 from dualnet_cpu.kernels.common.families import family
 from dualnet_cpu.kernels.common.launch import MAX_JOBS, CpuKernel, Launch, Machine, job_count
 from dualnet_cpu.kernels.common.sink import private_sink, sink_of
-from dualnet_cpu.kernels.common.strips import Tile, pack_panel, ranked_tiles, strip
+from dualnet_cpu.kernels.common.strips import Factors, Panel, Place, Tile, pack_panel, ranked_tiles, strip
 
 _BLOCK_ROWS = 48
 _TYPICAL_KEYS = 384  # stands in for the length, so that the tile does not change with it
@@ -115,23 +115,9 @@ def attention_job(arguments: int, job: int, scratch: int) -> int:
             panel, source = keys + 4 * column * a.depth, k.address + batch * k.batch + head * k.head + column * k.column
             if is_new:
                 call(a.pack_keys, panel, source, a.depth, min(a.key_panel, a.length - column), k.row, k.column)
-            call(
-                a.score,
-                queries,
-                queries,
-                a.query_rows,
-                0,
-                a.depth,
-                panel,
-                panel,
-                0,
-                a.score_sink,
-                scores,
-                0,
-                rows,
-                column,
-                a.key_panel,
-            )
+            left = Factors(queries, next=queries, row_offsets=a.query_rows, term_offsets=0, depth=a.depth)
+            place = Place(a.score_sink, shift=scores, first_row=0, rows=rows, column=column, columns=a.key_panel)
+            call(a.score, left, Panel(panel, ahead=panel, ahead_bytes=0), place)
         masks = mask.address + batch * mask.batch + head * mask.head + row * mask.row
         call(a.softmax, scores, a.score_stride, rows, a.length, a.scale, masks, mask.row, mask.column)
         for column in range(0, a.width, a.value_panel):
@@ -140,9 +126,9 @@ def attention_job(arguments: int, job: int, scratch: int) -> int:
                 source = v.address + batch * v.batch + head * v.head + column * v.column
                 call(a.pack_values, panel, source, a.length, columns, v.row, v.column)
             mix, first = a.mix if columns == a.value_panel else a.mix_tail, matrix * a.height + row
-            call(
-                mix, scores, scores, a.score_rows, 0, a.length, panel, panel, 0, a.sink, 0, first, rows, column, columns
-            )
+            left = Factors(scores, next=scores, row_offsets=a.score_rows, term_offsets=0, depth=a.length)
+            place = Place(a.sink, shift=0, first_row=first, rows=rows, column=column, columns=columns)
+            call(mix, left, Panel(panel, ahead=panel, ahead_bytes=0), place)
     return 0
 
 

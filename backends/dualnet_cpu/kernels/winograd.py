@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from dualnet.backend import WINOGRAD_ROUNDING
 from dualnet.backend.strides import CHANNELS_LAST
 from dualnet.ir.expr import F32
 from dualnet.ir.graph import Node, Shape
@@ -30,8 +31,8 @@ from dualnet_cpu.host.target import Target
 from dualnet_cpu.kernels.common.families import family
 from dualnet_cpu.kernels.common.launch import MAX_JOBS, CpuKernel, Launch, Machine, job_count
 from dualnet_cpu.kernels.common.sink import Form, locate, private_sink, sink_of
-from dualnet_cpu.kernels.common.strips import Tile, ranked_tiles, strip
-from dualnet_cpu.kernels.common.sweep import block_of, sweep
+from dualnet_cpu.kernels.common.strips import Factors, Panel, Place, Tile, ranked_tiles, strip
+from dualnet_cpu.kernels.common.sweep import Block, block_of, sweep
 
 # For each size of output patch, the positive interpolation points; 0, their negatives and infinity join them.
 # F(4x4) rounds about half as much with these as with the usual 1 and 2.
@@ -182,16 +183,17 @@ def winograd_job(arguments: int, job: int, scratch: int) -> int:
     if w.shared:
         spread = w.shared + first * w.row_stride
     elif load(scratch) != block + 1:
-        call(w.spread, arguments, first, first + count, 0, 0, spread - first * w.row_stride, 0, 0)
+        origin = spread - first * w.row_stride
+        call(w.spread, Block(arguments, first, first + count, 0, 0, scratch=origin, source_shift=0, target_shift=0))
         store(scratch, block + 1)
     panels, panel_bytes = (w.features + w.panel_width - 1) // w.panel_width, 4 * w.channels * w.panel_width
     products = scratch + CACHE_LINE
     for index in range(panels * group // w.groups, panels * (group + 1) // w.groups):
         for point in range(w.points):
             a, panel = spread + point * w.point_stride, w.weights + (index * w.points + point) * panel_bytes
-            target = products + point * w.product_stride
-            rows, next_a, ahead, sink = w.row_offsets, a + w.point_stride, panel + panel_bytes, w.product_sink
-            call(w.strip, a, next_a, rows, 0, w.channels, panel, ahead, panel_bytes, sink, target, 0, count, 0, 0)
+            left = Factors(a, next=a + w.point_stride, row_offsets=w.row_offsets, term_offsets=0, depth=w.channels)
+            place = Place(w.product_sink, products + point * w.product_stride, 0, rows=count, column=0, columns=0)
+            call(w.strip, left, Panel(panel, ahead=panel + panel_bytes, ahead_bytes=panel_bytes), place)
         call(w.collect, arguments, products, first, first + count, index * w.panel_width)
     return 0
 
@@ -226,6 +228,7 @@ def _offer(node: Node, machine: Machine, faster_than_direct: bool) -> Iterator[C
             cut = _cut(machine, size, tile, x.shape, node.output.shape)
             yield CpuKernel(
                 name=f"winograd{size}_f32_{tile}",
+                rounding=WINOGRAD_ROUNDING,
                 reads=[CHANNELS_LAST],
                 writes=[CHANNELS_LAST],
                 scratch=[(size + 2) ** 2 * cut.point_stride] * cut.shared,

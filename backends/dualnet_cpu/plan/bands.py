@@ -21,6 +21,7 @@ from dualnet_cpu.codegen.native import outer_loop
 from dualnet_cpu.codegen.primitives import call, copy, load, read, store
 from dualnet_cpu.host.allocation import CACHE_LINE
 from dualnet_cpu.kernels.common.launch import CpuKernel, Launch, Machine, job_count
+from dualnet_cpu.kernels.common.sweep import Block
 
 _LONGEST_CHAIN = 4  # each window adds lines that two threads both compute
 _FEWEST_LINES_A_THREAD = 7
@@ -93,17 +94,8 @@ def band_job(arguments: int, job: int, scratch: int) -> int:
                 shift = window - (layer.output + (top + oldest) * layer.line_bytes)
             if stop > first:
                 own = scratch + chain.scratch_at
-                call(
-                    layer.function,
-                    layer.arguments,
-                    top + first,
-                    top + stop,
-                    0,
-                    layer.channels,
-                    own,
-                    source_shift,
-                    shift,
-                )
+                block = Block(layer.arguments, top + first, top + stop, 0, layer.channels, own, source_shift, shift)
+                call(layer.function, block)
                 store(notes + _HELD_TO, stop)
             source_shift = shift
     return 0

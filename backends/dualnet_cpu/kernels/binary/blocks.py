@@ -18,7 +18,7 @@ from dualnet.ops.binary import U32
 from dualnet.ops.window import Window
 from dualnet_cpu.codegen.emitter import U8, Emitter
 from dualnet_cpu.codegen.native import routine
-from dualnet_cpu.codegen.vectors import Vec
+from dualnet_cpu.codegen.vectors import Vec, Word
 from dualnet_cpu.kernels.common.launch import fitting_lanes
 from dualnet_cpu.kernels.common.sink import Form, locate, runs
 
@@ -82,18 +82,18 @@ class Layer(NamedTuple):
 class Block(NamedTuple):
     """The arguments of every routine here: some pixels, features of one group, and bytes of their rows."""
 
-    layer: Vec
-    scratch: Vec
+    layer: Word
+    scratch: Word
     """It begins with a word for each pixel: where its biases start."""
-    first: Vec
-    pixels: Vec
-    group: Vec
-    feature: Vec
-    features: Vec
-    column: Vec
+    first: Word
+    pixels: Word
+    group: Word
+    feature: Word
+    features: Word
+    column: Word
     """The place of `feature` in a row of scores."""
-    start: Vec
-    length: Vec
+    start: Word
+    length: Word
 
 
 def begin(e: Emitter) -> tuple[Block, Any]:

@@ -23,6 +23,7 @@ from dualnet_cpu.kernels.binary import lookup, popcount
 from dualnet_cpu.kernels.binary.blocks import (
     BLOCK_PIXELS,
     SPARE_PIXELS,
+    Block,
     Layer,
     bit_limits,
     gather,
@@ -90,19 +91,19 @@ def binary_job(arguments: int, job: int, scratch: int) -> int:
         step = ((stop - first) // j.rows + blocks - 1) // blocks * j.rows
         count = min(step, j.pixels - first)
         if j.gather:
-            call(j.gather, j.layer, scratch, first, count, group, 0, 0, 0, 0, 0)
+            call(j.gather, Block(j.layer, scratch, first, count, group, 0, features=0, column=0, start=0, length=0))
         else:  # the pixels are the rows; they are copied since routines read a little past the last
             copy(scratch + p.rows_at, p.input + first * p.row_stride, count * p.row_stride)
             clear(scratch, 8 * (count + SPARE_PIXELS))
         for start in range(0, p.filter_bytes, j.part_bytes):
             length = min(j.part_bytes, p.filter_bytes - start)
             if j.encode:
-                call(j.encode, j.layer, scratch, first, count, group, 0, 0, 0, start, length)
+                call(j.encode, Block(j.layer, scratch, first, count, group, 0, 0, 0, start, length))
             for at in range(low, high, j.width):
                 routine = j.panel if at + j.width <= p.padded_features else j.last_panel
-                call(routine, j.layer, scratch, first, count, group, at, high - at, at - low, start, length)
+                call(routine, Block(j.layer, scratch, first, count, group, at, high - at, at - low, start, length))
         if j.write:
-            call(j.write, j.layer, scratch, first, count, group, low, high - low, 0, 0, 0)
+            call(j.write, Block(j.layer, scratch, first, count, group, low, high - low, column=0, start=0, length=0))
         first += step
     return 0
 

@@ -17,7 +17,8 @@ from dualnet_cpu.codegen.primitives import call, clear, copy, inlined, load, rea
 from dualnet_cpu.host.allocation import CACHE_LINE
 from dualnet_cpu.kernels.common.launch import MAX_JOBS, Launch, Lines, Machine, job_count
 from dualnet_cpu.kernels.common.sink import Sink
-from dualnet_cpu.kernels.common.strips import Tile, pack_panel, pack_panels, strip, tile_of
+from dualnet_cpu.kernels.common.strips import Factors, Panel, Place, Tile, pack_panel, pack_panels, strip, tile_of
+from dualnet_cpu.kernels.common.sweep import Block
 
 _LARGEST_BLOCK_BYTES, _BANDED_BLOCK_BYTES = 3 << 20, 64 << 10
 
@@ -196,24 +197,10 @@ def multiply_rows(
         else:
             panel += index * p.panel_bytes
         routine = p.strip if columns == p.width else p.tail_strip
-        left, row, column = a + span.a_offset, span.first_row + first, span.first_column + column
-        call(
-            routine,
-            left,
-            left,
-            table,
-            p.term_offsets,
-            p.depth,
-            panel,
-            ahead,
-            nbytes,
-            p.sink,
-            shift,
-            row,
-            count,
-            column,
-            columns,
-        )
+        start = a + span.a_offset
+        left = Factors(start, next=start, row_offsets=table, term_offsets=p.term_offsets, depth=p.depth)
+        place = Place(p.sink, shift, span.first_row + first, count, span.first_column + column, columns)
+        call(routine, left, Panel(panel, ahead, nbytes), place)
     return 0
 
 
@@ -231,23 +218,13 @@ def product_job(arguments: int, job: int, scratch: int) -> int:
 
 
 @outer_loop
-def product_lines(
-    arguments: int,
-    first_line: int,
-    stop_line: int,
-    first_column: int,
-    stop_column: int,
-    scratch: int,
-    source_shift: int,
-    shift: int,
-) -> int:
-    """Takes the arguments of `sweep.Block`, but always computes all columns."""
-    p = read(_Product, arguments)
+def product_lines(block: Block) -> int:
+    """The block's rows are lines of the image. It always computes all columns."""
+    p = read(_Product, block.arguments)
     pixels, most = read(Rows, p.rows).pixels, p.block_rows
-    for first in range(first_line * pixels, stop_line * pixels, most):
-        call(
-            p.multiply_rows, arguments, first, min(most, stop_line * pixels - first), 0, 1, scratch, source_shift, shift
-        )
+    for first in range(block.first_row * pixels, block.stop_row * pixels, most):
+        count, shifts = min(most, block.stop_row * pixels - first), (block.source_shift, block.target_shift)
+        call(p.multiply_rows, block.arguments, first, count, 0, 1, block.scratch, shifts)
     return 0
 
 

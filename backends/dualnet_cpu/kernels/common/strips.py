@@ -19,7 +19,7 @@ from dualnet.ir.expr import compute_dtype
 from dualnet.support.integers import ceil_div
 from dualnet_cpu.codegen.emitter import Emitter, Variable
 from dualnet_cpu.codegen.native import routine
-from dualnet_cpu.codegen.vectors import Vec
+from dualnet_cpu.codegen.vectors import Vec, Word
 from dualnet_cpu.host.allocation import CACHE_LINE, Slabs
 from dualnet_cpu.host.target import Target
 from dualnet_cpu.kernels.common.launch import Machine
@@ -43,6 +43,35 @@ class Tile(NamedTuple):
 
     def __str__(self) -> str:
         return f"{self.rows}x{self.width}"
+
+
+class Factors(NamedTuple):
+    """The rows of the left matrix. With a private sink, `strip` fetches those that lie alike at `next`."""
+
+    address: Word
+    next: Word
+    row_offsets: Word
+    term_offsets: Word
+    depth: Word
+
+
+class Panel(NamedTuple):
+    """While it multiplies by this one, `strip` fetches the bytes at `ahead`, evenly over its time."""
+
+    address: Word
+    ahead: Word
+    ahead_bytes: Word
+
+
+class Place(NamedTuple):
+    """The part of a sink that the product fills."""
+
+    sink: Word
+    shift: Word
+    first_row: Word
+    rows: Word
+    column: Word
+    columns: Word
 
 
 def tile_of(target: Target, dtype: np.dtype, vectors: int) -> Tile:
@@ -95,12 +124,8 @@ def pack_panel(e: Emitter, dtype: np.dtype, tile: Tile) -> None:
 
 @routine
 def strip(e: Emitter, dtype: np.dtype, tile: Tile, adjacent: bool, masked: int, form: Form) -> None:
-    """`dtype` is the left matrix's. The last `masked` vectors of a row may reach past `columns`.
-
-    Meanwhile it fetches the bytes at `ahead`, which a later call will read, evenly over its time. With a private
-    sink it also fetches the rows that lie at `next_a` as these do at `a`.
-    """
-    a, next_a, row_offsets, term_offsets, depth, panel, ahead, ahead_bytes, *output = e.arguments(14)
+    """`dtype` is the left matrix's. The last `masked` vectors of a row may reach past the place's columns."""
+    (a, next_a, row_offsets, term_offsets, depth), panel, output = e.records(Factors, Panel, Place)
     sink, shift, first_row, rows, column, columns = output
     computed = compute_dtype(dtype)
     vector_bytes = tile.lanes * computed.itemsize
@@ -115,14 +140,14 @@ def strip(e: Emitter, dtype: np.dtype, tile: Tile, adjacent: bool, masked: int, 
     parts = e.max((depth + most_terms * 3 // 4) // most_terms, 1)
     part_terms = (depth + parts * unroll - 1) // (parts * unroll) * unroll
     # Where one group of tiles passes over the panel, the next parts of this panel come before the next panel.
-    if_near = e.min(ahead, panel + part_terms * row_bytes * 2)
-    ahead = e.select(ahead.eq(panel + depth * row_bytes) & (rows <= group_rows), if_near, ahead)
-    fetched, fetch_step = e.variable(ahead), e.min(ahead_bytes // e.max(chances, 1) + 1, CACHE_LINE)
+    if_near = e.min(panel.ahead, panel.address + part_terms * row_bytes * 2)
+    ahead = e.select(panel.ahead.eq(panel.address + depth * row_bytes) & (rows <= group_rows), if_near, panel.ahead)
+    fetched, fetch_step = e.variable(ahead), e.min(panel.ahead_bytes // e.max(chances, 1) + 1, CACHE_LINE)
 
     def add_term(starts: list[Vec], term: Vec, index: Vec, totals: list[list[Variable]]) -> None:
         """`index` is the term once more, as an opaque value."""
         offset = index * dtype.itemsize if adjacent else e.load(term_offsets + term * 8)
-        first = panel + term * (tile.vectors * vector_bytes)
+        first = panel.address + term * (tile.vectors * vector_bytes)
         weights = [e.load(first + index * vector_bytes, computed, tile.lanes) for index in range(tile.vectors)]
         for start, row in zip(starts, totals, strict=False):
             factor = e.load(start + offset, dtype).splat(tile.lanes)

@@ -9,7 +9,7 @@ from dualnet.support.integers import ceil_div
 from dualnet_cpu.codegen.emitter import Emitter
 from dualnet_cpu.codegen.native import outer_loop
 from dualnet_cpu.codegen.primitives import call, read
-from dualnet_cpu.codegen.vectors import Vec
+from dualnet_cpu.codegen.vectors import Word
 from dualnet_cpu.kernels.common.launch import Launch, Machine, job_count
 
 _COLUMN_GRAIN = 64  # whole vectors, and whole cache lines of any type
@@ -27,14 +27,14 @@ class _Grid(NamedTuple):
 class Block(NamedTuple):
     """What a swept routine is called with."""
 
-    arguments: Vec
-    first_row: Vec
-    stop_row: Vec
-    first_column: Vec
-    stop_column: Vec
-    scratch: Vec
-    source_shift: Vec
-    target_shift: Vec
+    arguments: Word
+    first_row: Word
+    stop_row: Word
+    first_column: Word
+    stop_column: Word
+    scratch: Word
+    source_shift: Word
+    target_shift: Word
     """Bytes by which `bands` has moved the first input and the output. A kernel without `lines` can ignore both."""
 
 
@@ -51,7 +51,7 @@ def sweep_job(arguments: int, job: int, scratch: int) -> int:
     first_row, stop_row = grid.rows * down // grid.row_blocks, grid.rows * (down + 1) // grid.row_blocks
     first_column = grains * across // grid.column_blocks * _COLUMN_GRAIN
     stop_column = min(grains * (across + 1) // grid.column_blocks * _COLUMN_GRAIN, grid.columns)
-    return call(grid.routine, grid.arguments, first_row, stop_row, first_column, stop_column, scratch, 0, 0)
+    return call(grid.routine, Block(grid.arguments, first_row, stop_row, first_column, stop_column, scratch, 0, 0))
 
 
 def sweep(

@@ -8,6 +8,7 @@ from functools import partial
 
 import numpy as np
 
+from dualnet.backend import WINOGRAD_ROUNDING
 from dualnet.ir.expr import F32
 from dualnet.ir.graph import Node
 from dualnet.ops.convolution import Conv
@@ -58,7 +59,7 @@ def _offer(node: Node, target: Target, paying: bool) -> Iterator[Variant]:
     if paying == (target.type == "gpu" and narrowest >= _PAYING_CHANNELS and large):
         for tile in (tile for tile, parts in portable_tiles(extent, target) if parts == 1):
             name = tile.name("conv_winograd", 1)
-            yield Variant(name=name, emit=partial(_emit, tile), **demands(node, target))
+            yield Variant(name=name, rounding=WINOGRAD_ROUNDING, emit=partial(_emit, tile), **demands(node, target))
 
 
 family(Conv, fuses=True, accepts=is_planar, priority=1)(partial(_offer, paying=True))
