@@ -13,7 +13,7 @@ from collections.abc import Callable
 import numpy as np
 
 from dualnet.errors import ModelError, UnsupportedError
-from dualnet.frontends.ops import iota
+from dualnet.frontends.ops.indexing import iota
 from dualnet.ir.expr import F32, Term, call
 from dualnet.ir.graph import Shape, Value
 from dualnet.ops.builder import Builder

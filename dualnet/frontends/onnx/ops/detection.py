@@ -11,7 +11,7 @@ import numpy as np
 from dualnet.errors import require
 from dualnet.frontends.onnx.ops.common import require_rank
 from dualnet.frontends.onnx.registry import Ints, op
-from dualnet.frontends.ops import checked_offsets, iota
+from dualnet.frontends.ops.indexing import checked_offsets, iota
 from dualnet.ir.expr import F32, I32, I64, Term, call, where
 from dualnet.ir.graph import Value
 from dualnet.ir.program import Host

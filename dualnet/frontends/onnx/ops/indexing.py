@@ -8,10 +8,10 @@ from typing import Literal
 import numpy as np
 
 from dualnet.errors import require
-from dualnet.frontends import ops as shared
 from dualnet.frontends.onnx.ops.common import along, move_axis, read_number, require_rank
 from dualnet.frontends.onnx.registry import op
-from dualnet.frontends.ops import checked_offsets, iota
+from dualnet.frontends.ops import indexing as shared
+from dualnet.frontends.ops.indexing import checked_offsets, iota
 from dualnet.ir.expr import I64, call, where
 from dualnet.ir.graph import Value
 from dualnet.ir.program import Host

@@ -11,7 +11,7 @@ from dualnet.frontends.onnx.ops import elementwise, products, quantized, reducti
 from dualnet.frontends.onnx.ops.common import keeping_shape, move_axis, scalar
 from dualnet.frontends.onnx.ops.quantized import per_column, rescaled, shrunk
 from dualnet.frontends.onnx.registry import MICROSOFT, op
-from dualnet.frontends.ops import iota
+from dualnet.frontends.ops.indexing import iota
 from dualnet.ir.expr import F32
 from dualnet.ir.graph import Value
 from dualnet.ops.builder import Builder, normalize_axis

@@ -9,6 +9,7 @@ from collections import Counter
 from dualnet.errors import require
 from dualnet.frontends.onnx.ops.common import keeping_shape, move_axis, require_rank
 from dualnet.frontends.onnx.registry import MICROSOFT, op
+from dualnet.frontends.ops.axes import flipped
 from dualnet.ir.expr import F64
 from dualnet.ir.graph import Value
 from dualnet.ops.builder import Builder
@@ -18,10 +19,6 @@ from dualnet.ops.determinant import Determinant
 @op("MatMul")
 def matmul(b: Builder, x: Value, y: Value) -> Value:
     return b.matmul(x, y)
-
-
-def _flipped(b: Builder, x: Value, flip: bool) -> Value:
-    return b.transpose(x, (*range(x.rank - 2), x.rank - 1, x.rank - 2)) if flip and x.rank > 1 else x
 
 
 def _scaled(b: Builder, x: Value, factor: float) -> Value:
@@ -41,7 +38,7 @@ def gemm(
     transB: bool = False,
 ) -> Value:
     require_rank(y, 2, 2)
-    product = b.matmul(_flipped(b, x, transA), _flipped(b, y, transB))
+    product = b.matmul(flipped(b, x, transA), flipped(b, y, transB))
     dtype = F64 if x.dtype.kind != "f" and (alpha % 1 or beta % 1) else x.dtype
     addend = _scaled(b, b.cast(addend, dtype), beta) if addend and beta else None
     return b.cast(keeping_shape(b, "add", _scaled(b, b.cast(product, dtype), alpha), addend), x.dtype)
@@ -149,4 +146,4 @@ def fused_matmul(
     transBatchB: bool = False,
 ) -> Value:
     x, y = (move_axis(b, v, 0, -2) if moved else v for v, moved in ((x, transBatchA), (y, transBatchB)))
-    return _scaled(b, b.matmul(_flipped(b, x, transA), _flipped(b, y, transB)), alpha)
+    return _scaled(b, b.matmul(flipped(b, x, transA), flipped(b, y, transB)), alpha)

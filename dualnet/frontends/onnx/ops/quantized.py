@@ -14,7 +14,7 @@ from dualnet.frontends.onnx.datatypes import NARROW, native
 from dualnet.frontends.onnx.ops.common import along, keeping_shape, scalar
 from dualnet.frontends.onnx.ops.windows import conv
 from dualnet.frontends.onnx.registry import op
-from dualnet.frontends.ops import iota
+from dualnet.frontends.ops.indexing import iota
 from dualnet.ir.expr import F32, I32, Term, call, compute_dtype
 from dualnet.ir.graph import Value
 from dualnet.ops.activations import clamp

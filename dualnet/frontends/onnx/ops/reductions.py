@@ -7,7 +7,8 @@ from collections.abc import Callable, Sequence
 
 from dualnet.frontends.onnx.ops.common import along, read_int, read_optional
 from dualnet.frontends.onnx.registry import Ints, op
-from dualnet.frontends.ops import cumulative, iota
+from dualnet.frontends.ops.axes import cumulative
+from dualnet.frontends.ops.indexing import iota
 from dualnet.ir.expr import F64, Term, call, where
 from dualnet.ir.graph import Value
 from dualnet.ops.builder import Builder, normalize_axis

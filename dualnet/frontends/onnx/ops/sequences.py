@@ -9,8 +9,8 @@ import numpy as np
 from dualnet.errors import InputError, require
 from dualnet.frontends.onnx import proto
 from dualnet.frontends.onnx.ops.common import read_int, read_ints
-from dualnet.frontends.onnx.ops.shapes import cut
 from dualnet.frontends.onnx.registry import op
+from dualnet.frontends.ops.axes import cut
 from dualnet.ir.expr import F32, I64
 from dualnet.ir.graph import Value
 from dualnet.ops.builder import Builder, normalize_axis

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from itertools import accumulate
 from typing import Any, Literal
 
 import numpy as np
@@ -11,7 +10,8 @@ import numpy as np
 from dualnet.errors import ModelError, require
 from dualnet.frontends.onnx.ops.common import distinct_axes, read_ints, read_number, read_optional, require_rank, scalar
 from dualnet.frontends.onnx.registry import Ints, op
-from dualnet.frontends.ops import iota, pad_from_image
+from dualnet.frontends.ops.axes import cut, pad_from_image
+from dualnet.frontends.ops.indexing import iota
 from dualnet.ir.constant import Constant
 from dualnet.ir.expr import F32, F64, I64, where
 from dualnet.ir.graph import Value
@@ -118,12 +118,6 @@ def transpose(b: Builder, x: Value, *, perm: Ints | None = None) -> Value:
 @op("Concat")
 def concat(b: Builder, first: Value, *others: Value, axis: int) -> Value:
     return b.concat([first, *others], axis)
-
-
-def cut(b: Builder, x: Value, axis: int, sizes: Ints) -> list[Value]:
-    length = x.shape[normalize_axis(axis, x.rank)]
-    require(sum(sizes) == length and min(sizes, default=0) >= 0, f"cannot split {length} elements into {list(sizes)}")
-    return [b.narrow(x, axis, start, size) for start, size in zip(accumulate(sizes, initial=0), sizes, strict=False)]
 
 
 @op("Split", since=2)

@@ -7,7 +7,7 @@ import numpy as np
 from dualnet.errors import require
 from dualnet.frontends.onnx.ops.common import along, read_int, read_number, require_rank
 from dualnet.frontends.onnx.registry import op
-from dualnet.frontends.ops import iota
+from dualnet.frontends.ops.indexing import iota
 from dualnet.ir.expr import F32, F64
 from dualnet.ir.graph import Value
 from dualnet.ops.builder import Builder, normalize_axis

@@ -7,9 +7,9 @@ from typing import Literal
 from dualnet.errors import require
 from dualnet.frontends.onnx.ops.common import keeping_shape, require_rank
 from dualnet.frontends.onnx.ops.normalization import layer_norm
-from dualnet.frontends.onnx.ops.shapes import cut
 from dualnet.frontends.onnx.registry import MICROSOFT, Ints, op
-from dualnet.frontends.ops import iota
+from dualnet.frontends.ops.axes import cut
+from dualnet.frontends.ops.indexing import iota
 from dualnet.ir.expr import I32, where
 from dualnet.ir.graph import Value
 from dualnet.ops.builder import Builder

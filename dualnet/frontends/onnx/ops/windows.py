@@ -11,7 +11,7 @@ import numpy as np
 from dualnet.errors import require
 from dualnet.frontends.onnx.ops.common import along, read_ints, require_rank
 from dualnet.frontends.onnx.registry import Ints, op
-from dualnet.frontends.ops import iota, scatter_nd
+from dualnet.frontends.ops.indexing import iota, scatter_nd
 from dualnet.ir.expr import I64, call
 from dualnet.ir.graph import Shape, Value
 from dualnet.ops.builder import Builder

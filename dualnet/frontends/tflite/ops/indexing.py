@@ -7,7 +7,8 @@ import math
 import numpy as np
 
 from dualnet.errors import InputError, require
-from dualnet.frontends import ops as shared
+from dualnet.frontends.ops import indexing as shared
+from dualnet.frontends.ops.axes import cumulative, pad_from_image
 from dualnet.frontends.tflite.attributes import BOOL, INT, UNREAD, Field, builtin
 from dualnet.frontends.tflite.ops.shapes import margins
 from dualnet.frontends.tflite.registry import Node, counting, integers, lowers, sizes
@@ -164,13 +165,13 @@ def matrix_set_diag(b: Builder, node: Node, x: Value, diagonal: Value) -> Value:
 
 @lowers("MIRROR_PAD", builtin(77, mode=Field("b", 0, {0: "reflect", 1: "symmetric"})), "moves")
 def mirror_pad(b: Builder, node: Node, x: Value, paddings: Value) -> Value:
-    return shared.pad_from_image(b, x, *margins(b, x, paddings), node["mode"])
+    return pad_from_image(b, x, *margins(b, x, paddings), node["mode"])
 
 
 @lowers("CUMSUM", builtin(102, exclusive=BOOL, reverse=BOOL))
 def cumulative_sum(b: Builder, node: Node, x: Value, axis: Value) -> Value:
     along = normalize_axis(integers(b, axis, "the axis", 1)[0], x.rank)
-    return shared.cumulative(b, x, along, "sum", node["exclusive"], node["reverse"])
+    return cumulative(b, x, along, "sum", node["exclusive"], node["reverse"])
 
 
 @lowers("TOPK_V2", mode="stored")

@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from dualnet.errors import require
+from dualnet.frontends.ops.axes import flipped
 from dualnet.frontends.tflite.attributes import ACTIVATION, BOOL, INT, ONE, PADDING, UNREAD, Field, builtin
 from dualnet.frontends.tflite.ops.elementwise import activate
 from dualnet.frontends.tflite.ops.windows import channels_first, channels_last, check_padded_size, sliding
@@ -159,12 +160,8 @@ def fully_connected(b: Builder, node: Node, x: Value, weights: Value, bias: Valu
 def batch_matmul(b: Builder, node: Node, x: Value, y: Value) -> Value:
     require(min(x.rank, y.rank) >= 2, f"it needs matrices, not {x} and {y}")
 
-    def oriented(matrix: Value, adjoint: bool) -> Value:
-        *batch, rows, columns = range(matrix.rank)
-        return b.transpose(matrix, (*batch, columns, rows)) if adjoint else matrix
-
     def product(x: Value, y: Value) -> Value:
-        return b.matmul(oriented(x, node["adjoint_x"]), oriented(y, node["adjoint_y"]))
+        return b.matmul(flipped(b, x, node["adjoint_x"]), flipped(b, y, node["adjoint_y"]))
 
     if x.dtype.kind == "i" and not node.input_quantizations[0]:  # plain integers are summed in the output's type
         return product(b.cast(x, node.dtype()), b.cast(y, node.dtype()))

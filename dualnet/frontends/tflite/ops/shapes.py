@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import math
-from itertools import accumulate
 from typing import Any
 
 import numpy as np
 
 from dualnet.errors import require
+from dualnet.frontends.ops.axes import cut
 from dualnet.frontends.tflite.attributes import ACTIVATION, BOOL, INT, INTS, UNREAD, builtin
 from dualnet.frontends.tflite.ops.elementwise import activate
 from dualnet.frontends.tflite.registry import Node, counting, integers, lowers, sizes
@@ -120,11 +120,6 @@ def pack(b: Builder, node: Node, first: Value, *rest: Value) -> Value:
     return b.concat([b.unsqueeze(x, node["axis"]) for x in (first, *rest)], node["axis"])
 
 
-def _split(b: Builder, x: Value, axis: int, lengths: list[int]) -> tuple[Value, ...]:
-    require(sum(lengths) == x.shape[axis] and min(lengths) >= 0, f"axis {axis} of {x} does not split into {lengths}")
-    return tuple(b.narrow(x, axis, *part) for part in zip(accumulate(lengths, initial=0), lengths, strict=False))
-
-
 def _count(node: Node) -> int:
     require(node["count"] == len(node.operator.outputs), f"it should have {node['count']} outputs")
     return node["count"]
@@ -133,13 +128,13 @@ def _count(node: Node) -> int:
 @lowers("UNPACK", builtin(64, count=INT, axis=INT), "moves")
 def unpack(b: Builder, node: Node, x: Value) -> tuple[Value, ...]:
     axis = normalize_axis(node["axis"], x.rank)
-    return tuple(b.squeeze(part, axis) for part in _split(b, x, axis, [1] * _count(node)))
+    return tuple(b.squeeze(part, axis) for part in cut(b, x, axis, [1] * _count(node)))
 
 
 @lowers("SPLIT", builtin(35, count=INT), "moves")
 def split(b: Builder, node: Node, axis: Value, x: Value) -> tuple[Value, ...]:
     along, count = normalize_axis(integers(b, axis, "the axis", 1)[0], x.rank), _count(node)
-    return _split(b, x, along, [x.shape[along] // count] * count)
+    return tuple(cut(b, x, along, [x.shape[along] // count] * count))
 
 
 @lowers("SPLIT_V", builtin(79, count=INT), "moves")
@@ -148,7 +143,7 @@ def split_v(b: Builder, node: Node, x: Value, sizes: Value, axis: Value) -> tupl
     lengths = integers(b, sizes, "the sizes", _count(node))
     if -1 in lengths:
         lengths[lengths.index(-1)] = x.shape[along] - sum(lengths) - 1
-    return _split(b, x, along, lengths)
+    return tuple(cut(b, x, along, lengths))
 
 
 @lowers("SLICE", mode="moves")

@@ -1,0 +1,53 @@
+"""Cutting, swapping, padding and accumulating along axes."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from itertools import accumulate
+from typing import Any
+
+import numpy as np
+
+from dualnet.errors import ModelError, require
+from dualnet.ir.expr import I64
+from dualnet.ir.graph import Value
+from dualnet.ops.builder import Builder, normalize_axis
+from dualnet.ops.ordering import Cumulative
+
+
+def cut(b: Builder, x: Value, axis: int, sizes: Sequence[int]) -> list[Value]:
+    length = x.shape[normalize_axis(axis, x.rank)]
+    require(sum(sizes) == length and min(sizes, default=0) >= 0, f"cannot split {length} elements into {list(sizes)}")
+    return [b.narrow(x, axis, start, size) for start, size in zip(accumulate(sizes, initial=0), sizes, strict=False)]
+
+
+def flipped(b: Builder, x: Value, flip: bool) -> Value:
+    """Each matrix in the last two axes, transposed if `flip`."""
+    return b.transpose(x, (*range(x.rank - 2), x.rank - 1, x.rank - 2)) if flip and x.rank > 1 else x
+
+
+def cumulative(b: Builder, x: Value, axis: int, mode: str, exclusive: bool = False, reverse: bool = False) -> Value:
+    """A running "sum" or "prod". With `exclusive`, each result leaves out its own element."""
+    axis = normalize_axis(axis, x.rank)
+    size = x.shape[axis]
+    x = b.narrow(x, axis, size - 1, size, -1) if reverse else x
+    if exclusive and size:
+        shift = [int(other == axis) for other in range(x.rank)]
+        x = b.pad(b.narrow(x, axis, 0, size - 1), shift, [0] * x.rank, int(mode == "prod"))
+    totals = b.add(Cumulative(axis, mode), x)
+    return b.narrow(totals, axis, size - 1, size, -1) if reverse else totals
+
+
+def pad_from_image(b: Builder, x: Value, before: Sequence[int], after: Sequence[int], mode: Any) -> Value:
+    """Margins as `numpy.pad` makes them in the modes "reflect", "symmetric", "edge" and "wrap"."""
+    if not len(before) == len(after) == x.rank or min((*before, *after), default=0) < 0:
+        raise ModelError(f"{x} needs {x.rank} pads of 0 or more a side, but got {before} and {after}")
+    for axis, (size, low, high) in enumerate(zip(x.shape, before, after, strict=True)):
+        if low or high:
+            if not size:
+                raise ModelError(f"cannot pad the empty axis {axis} in mode {mode!r}")
+            b.limits.check_tensor((low + size + high,), I64)
+            sources = np.pad(np.arange(size, dtype=I64), (low, high), mode)
+            margins = [b.gather(x, b.constant(part), axis) for part in (sources[:low], sources[low + size :])]
+            x = b.concat([margins[0], x, margins[1]], axis)
+    return x
