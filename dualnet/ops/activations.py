@@ -7,6 +7,8 @@ from __future__ import annotations
 
 import math
 
+import numpy as np
+
 from dualnet.ir.expr import Term, call, where
 
 Operand = Term | float
@@ -62,3 +64,10 @@ def round_away(x: Term) -> Term:
     """Halves go away from zero."""
     whole = call("floor", call("abs", x))
     return call("sign", x) * where(call("abs", x) - whole >= 0.5, whole + 1, whole)
+
+
+def nearest_level(steps: Term, zero: Term, dtype: np.dtype, bits: int = 0) -> Term:
+    """Quantises a number of steps from the zero point to the range of `dtype`, or of so many bits. It stays a float."""
+    levels = 1 << (bits or 8 * dtype.itemsize)
+    lowest = -levels // 2 if dtype.kind == "i" else 0
+    return clamp(call("rint", steps) + zero.cast(steps.dtype), lowest, lowest + levels - 1)

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 
 from dualnet.errors import ModelError
 from dualnet.ir.expr import F32, compute_dtype
 from dualnet.ir.graph import Op, Type, Value
+from dualnet.ops.suppression import suppress
 
 
 @dataclass(frozen=True)
@@ -36,17 +38,17 @@ class SelectBoxes(Op):
         scores, boxes = (array.astype(F32) for array in arrays)
         rows = np.tile(np.array([-1, 0, 0, 0, 0], F32), (len(scores), self.count, 1))
         for image, badness in enumerate(np.where(np.isnan(scores), np.inf, -scores)):
-            left = boxes[image, np.argsort(badness, kind="stable")[: self.candidates]]
-            for row in rows[image]:
-                if len(left):
-                    row[0], row[1:] = image, left[0]
-                    left = left[1:][~self._overlaps(left[0], left[1:])]
+            ranking = np.argsort(badness, kind="stable")[: self.candidates]
+            chosen = suppress(ranking, self.count, partial(self._survivors, boxes[image]))
+            rows[image, : len(chosen)] = np.insert(boxes[image, chosen], 0, image, 1)
         return rows
 
-    def _overlaps(self, box: np.ndarray, others: np.ndarray) -> np.ndarray:
+    def _survivors(self, boxes: np.ndarray, best: int, left: np.ndarray) -> np.ndarray:
         def area(corners: np.ndarray) -> np.ndarray:
             return (corners[..., 2] - corners[..., 0] + 1) * (corners[..., 3] - corners[..., 1] + 1)
 
+        box, others = boxes[best], boxes[left]
         common = np.concatenate([np.maximum(box[:2], others[:, :2]), np.minimum(box[2:], others[:, 2:])], 1)
         touching = (common[:, :2] <= common[:, 2:]).all(1)
-        return touching & (area(common) > F32.type(self.threshold) * (area(box) + area(others) - area(common)))
+        union = area(box) + area(others) - area(common)
+        return left[~(touching & (area(common) > F32.type(self.threshold) * union))]

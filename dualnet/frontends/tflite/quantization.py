@@ -13,10 +13,10 @@ from dualnet.errors import ModelError, UnsupportedError
 from dualnet.frontends.tflite import weights
 from dualnet.frontends.tflite.flatbuffer import Table
 from dualnet.frontends.tflite.model import Subgraph, Tensor, pick
-from dualnet.ir.expr import F32, call
+from dualnet.ir.expr import F32
 from dualnet.ir.graph import Value
 from dualnet.limits import Limits
-from dualnet.ops.activations import clamp
+from dualnet.ops.activations import nearest_level
 from dualnet.ops.builder import Builder
 
 _BLOCKWISE = 2
@@ -38,12 +38,7 @@ class Quantization:
     def quantize(self, b: Builder, x: Value, dtype: np.dtype) -> Value:
         if self.block:
             raise UnsupportedError("only constants can be quantised in blocks")
-        bounds = np.iinfo(dtype)
-        stored = b.map(
-            lambda real, zero, scale: clamp(call("rint", real / scale) + zero, bounds.min, bounds.max),
-            x,
-            *self._constants(b),
-        )
+        stored = b.map(lambda real, zero, scale: nearest_level(real / scale, zero, dtype), x, *self._constants(b))
         return b.cast(b.reshape(stored, x.shape), dtype)
 
     def split(self) -> tuple[Quantization, np.ndarray]:

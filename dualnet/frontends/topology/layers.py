@@ -8,9 +8,10 @@ from typing import Any
 import numpy as np
 
 from dualnet.errors import ModelError, describe_shape
+from dualnet.frontends.ops.windows import places_of_maxima
 from dualnet.frontends.topology.arguments import axis_index, choice, pair, real, whole, wholes
 from dualnet.frontends.topology.operand import Operand, Result
-from dualnet.ir.expr import I32, call
+from dualnet.ir.expr import I32
 from dualnet.ir.graph import Shape, Value
 from dualnet.ir.layout import DTYPES, dtype_name
 from dualnet.ops import bits
@@ -20,7 +21,7 @@ from dualnet.ops.convolution import Conv, ConvTranspose
 from dualnet.ops.custom import CustomOp
 from dualnet.ops.matmul import MatMul
 from dualnet.ops.pooling import POOL_MODES, Pool
-from dualnet.ops.reduction import ArgReduce, Softmax
+from dualnet.ops.reduction import Softmax
 from dualnet.ops.window import Window
 from dualnet.support.integers import ceil_div
 
@@ -136,31 +137,10 @@ def pooling(b: Builder, x: Operand, mode: str, window: Any, stride: Any, pad: An
         raise ModelError(
             f"only {describe_shape(tuple(most))} windows start within the image, not {describe_shape(counts)}"
         )
-    pooled = b.add(Pool(mode if averages else "max", geometry, counts), value)
-    return [pooled, _winners(b, value, geometry, counts)] if mode == WITH_ARGMAX else [pooled]
-
-
-def _winners(b: Builder, x: Value, window: Window, counts: Shape) -> Value:
-    """The flat bfyx index of each window's first maximum.
-
-    A tap outside the image reads the nearest cell inside, which is in the same window and keeps the order.
-    """
-    if x.size >= 1 << 31:
-        raise ModelError(f"the indices of {x} do not fit 32 bits")
-    b.limits.check_tensor(counts + window.size, I32)
-    axes = zip(counts, window.stride, window.before, window.size, x.shape[2:], strict=True)
-    rows, columns = (
-        (np.arange(n)[:, None] * step - p + np.arange(k)).clip(0, size - 1) for n, step, p, k, size in axes
-    )
-    cells = (rows[:, None, :, None] * x.shape[3] + columns[None, :, None, :]).reshape(*counts, -1).astype(I32)
-    area, planes = math.prod(x.shape[2:]), x.shape[:2]
-    seen = b.gather(b.reshape(x, (*planes, area)), b.constant(cells), 2)
-    tap = b.squeeze(b.add(ArgReduce(4, "max"), seen), 4)
-    first_taps = b.constant(np.arange(0, cells.size, cells.shape[2], dtype=I32).reshape(counts))
-    cell = b.gather(
-        b.constant(cells.ravel()), b.map(lambda t, first: call("add", t.cast(I32), first), tap, first_taps), 0
-    )
-    return b.map("add", cell, b.constant(np.arange(math.prod(planes), dtype=I32).reshape(*planes, 1, 1) * area))
+    if mode == WITH_ARGMAX and value.size >= 1 << 31:
+        raise ModelError(f"the indices of {value} do not fit 32 bits")
+    pool = Pool(mode if averages else "max", geometry, counts)
+    return [b.add(pool, value), *([places_of_maxima(b, value, pool, I32)] if mode == WITH_ARGMAX else [])]
 
 
 def lrn(b: Builder, x: Operand, size: int, k: float, alpha: float, beta: float, region: str) -> Value:

@@ -19,6 +19,7 @@ from dualnet.ops.activations import clamp, round_away
 from dualnet.ops.builder import Builder
 from dualnet.ops.regions import PoolBins
 from dualnet.ops.roi_align import RoiAlign
+from dualnet.ops.suppression import overlaps, ranked, suppress, upright
 
 
 @op("NonMaxSuppression", action=Host)
@@ -37,27 +38,19 @@ def non_max_suppression(
     count, limit = (0 if given is None else given.item() for given in (most, overlap_limit))
     require(0 <= limit <= 1, f"its IoU threshold must be from 0 to 1, not {limit}")
     first, second = boxes[..., :2].astype(F32), boxes[..., 2:].astype(F32)
+
+    def survivors(corners: np.ndarray, best: int, others: np.ndarray) -> np.ndarray:
+        return others[~(overlaps(corners[best], corners[others]) > limit)]
+
     kept = []
     with np.errstate(all="ignore"):
-        corners = (first - second / 2, first + second / 2) if center_point_box else (first, second)
-        low, high = np.minimum(*corners), np.maximum(*corners)
+        corners = upright(first - second / 2, first + second / 2) if center_point_box else upright(first, second)
         for image, label in itertools.product(*map(range, scores.shape[:2] if scores.size else (0, 0))):
             row = scores[image, label]
             candidates = np.arange(len(row)) if least_score is None else np.flatnonzero(row > least_score.item())
-            ranked = candidates[np.argsort(-row[candidates], kind="stable")]
-            kept += [(image, label, box) for box in _survivors(low[image], high[image], ranked, count, limit)]
+            chosen = suppress(ranked(row, candidates), count, partial(survivors, corners[image]))
+            kept += [(image, label, box) for box in chosen]
     return (np.array(kept, I64).reshape(-1, 3),)
-
-
-def _survivors(low: np.ndarray, high: np.ndarray, ranked: np.ndarray, count: int, limit: float) -> list[int]:
-    kept: list[int] = []
-    while ranked.size and len(kept) < count:
-        kept.append(ranked[0])
-        starts, ends = low[ranked], high[ranked]
-        areas = (ends - starts).prod(1)
-        shared = (np.minimum(ends[0], ends[1:]) - np.maximum(starts[0], starts[1:])).clip(0).prod(1)
-        ranked = ranked[1:][~(shared / (areas[0] + areas[1:] - shared) > limit)]
-    return kept
 
 
 @op("RoiAlign")

@@ -17,7 +17,7 @@ from dualnet.frontends.onnx.registry import op
 from dualnet.frontends.ops.indexing import iota
 from dualnet.ir.expr import F32, I32, Term, call, compute_dtype
 from dualnet.ir.graph import Value
-from dualnet.ops.activations import clamp
+from dualnet.ops.activations import nearest_level
 from dualnet.ops.builder import Builder, normalize_axis
 from dualnet.support.integers import ceil_div
 
@@ -41,13 +41,7 @@ def spread(b: Builder, parameter: Value, x: Value, axis: int, block_size: int = 
 
 def _rounded(b: Builder, x: Value, zero: Value | None, dtype: np.dtype, bits: int = 0) -> Value:
     require(dtype.kind in "iu", f"cannot quantise to {dtype}")
-    levels = 1 << (bits or 8 * dtype.itemsize)
-    lowest = -levels // 2 if dtype.kind == "i" else 0
-
-    def saturate(v: Term, offset: Term) -> Term:
-        return clamp(call("rint", v) + offset.cast(v.dtype), lowest, lowest + levels - 1).cast(dtype)
-
-    return b.map(saturate, x, zero or b.constant(0, dtype))
+    return b.map(lambda v, z: nearest_level(v, z, dtype, bits).cast(dtype), x, zero or b.constant(0, dtype))
 
 
 @op("QuantizeLinear", reads_narrow=True)

@@ -17,6 +17,7 @@ from dualnet.frontends.onnx.bodies import Call
 from dualnet.frontends.onnx.ops.common import move_axis, require_rank
 from dualnet.frontends.onnx.ops.indexing import checked_lengths
 from dualnet.frontends.onnx.registry import Floats, op
+from dualnet.frontends.ops.lstm import lstm_cell
 from dualnet.ir.expr import Term, call
 from dualnet.ir.graph import Value
 from dualnet.ir.program import Control, Inline, Lower, Program, Statement, fetch
@@ -128,17 +129,11 @@ class _Pass:
         return b.map(blend, update, echoes[0], new, gated, hidden)
 
     def _lstm_step(self, b: Builder, gates: Value, cell: Value, peepholes: Value | None) -> tuple[Value, Value]:
-        def peeping(gate: Value, number: int, state: Value) -> Value:
-            return b.map(lambda g, p, c: g + p * c, gate, _split(b, peepholes, 3)[number], state) if peepholes else gate
-
-        def remember(entry: Term, forget: Term, new: Term, old: Term) -> Term:
-            entry = self.activate(0, entry)
-            return (1 - entry if self.variant else self.activate(0, forget)) * old + entry * self.activate(1, new)
-
         entry, way_out, forget, new = _split(b, gates, 4)
-        cell = b.map(remember, peeping(entry, 0, cell), peeping(forget, 2, cell), new, cell)
-        way_out = peeping(way_out, 1, cell)
-        return b.map(lambda o, c: self.activate(0, o) * self.activate(2, c, False), way_out, cell), cell
+        to_entry, to_way_out, to_forget = _split(b, peepholes, 3) if peepholes else [None] * 3
+        activations = [partial(self.activate, number, clipped=number < 2) for number in range(3)]
+        ordered = entry, None if self.variant else forget, new, way_out
+        return lstm_cell(b, ordered, cell, activations, (to_entry, to_forget, None, to_way_out))
 
 
 def _split(b: Builder, x: Value, count: int) -> list[Value]:

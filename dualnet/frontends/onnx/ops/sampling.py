@@ -13,9 +13,10 @@ import numpy as np
 from dualnet.errors import require
 from dualnet.frontends.onnx.ops.common import move_axis, require_rank
 from dualnet.frontends.onnx.ops.resize import cubic_weight
-from dualnet.frontends.onnx.ops.windows import kernel_size, make_window, window_cells, with_bias
+from dualnet.frontends.onnx.ops.windows import kernel_size, make_window, with_bias
 from dualnet.frontends.onnx.registry import Ints, op
 from dualnet.frontends.ops.indexing import iota
+from dualnet.frontends.ops.windows import window_cells
 from dualnet.ir.expr import I64, Term, call, compute_dtype, where
 from dualnet.ir.graph import Value
 from dualnet.ops.activations import clamp

@@ -6,18 +6,16 @@ import math
 from dataclasses import replace
 from typing import Literal
 
-import numpy as np
-
 from dualnet.errors import require
 from dualnet.frontends.onnx.ops.common import along, read_ints, require_rank
 from dualnet.frontends.onnx.registry import Ints, op
 from dualnet.frontends.ops.indexing import iota, scatter_nd
+from dualnet.frontends.ops.windows import places_of_maxima
 from dualnet.ir.expr import I64, call
 from dualnet.ir.graph import Shape, Value
 from dualnet.ops.builder import Builder
 from dualnet.ops.convolution import Conv, ConvTranspose
 from dualnet.ops.pooling import Pool
-from dualnet.ops.reduction import ArgReduce
 from dualnet.ops.window import Window
 from dualnet.support.integers import ceil_div
 
@@ -184,35 +182,7 @@ def max_pool(
 ) -> tuple[Value, ...]:
     pool = _pool("max", x, make_window(x.shape, kernel_shape, strides, dilations, pads, auto_pad), ceil_mode)
     y = b.add(pool, x)
-    return (y,) if outputs < 2 else (y, b.reshape(_places_of_maxima(b, x, pool, bool(storage_order)), y.shape))
-
-
-def _places_of_maxima(b: Builder, x: Value, pool: Pool, column_major: bool) -> Value:
-    window, image, planes = pool.window, x.shape[2:], math.prod(x.shape[:2])
-    positions, taps = math.prod(pool.size), math.prod(window.size)
-    b.limits.check_tensor((planes, positions, taps), I64)
-    coordinates = []
-    for axis, at in enumerate(window_cells(window, pool.size)):
-        inside = (at >= 0) & (at < image[axis])
-        first_inside = np.take_along_axis(at, inside.argmax(window.rank + axis, keepdims=True), window.rank + axis)
-        coordinates.append(np.where(inside, at, first_inside))  # a repeat never changes which cell wins
-    cells, reported = (
-        b.constant(np.ravel_multi_index(coordinates, image, "clip", order).ravel(), I64)
-        for order in ("C", "F" if column_major else "C")
-    )
-    seen = b.reshape(b.gather(b.reshape(x, (planes, math.prod(image))), cells, 1), (planes, positions, taps))
-    best = b.map(lambda tap, at: at * taps + tap, b.squeeze(b.add(ArgReduce(2, "max"), seen), 2), iota(b, positions))
-    plane = b.unsqueeze(iota(b, planes), 1)
-    return b.map(lambda cell, index: index * math.prod(image) + cell, b.gather(reported, best, 0), plane)
-
-
-def window_cells(window: Window, counts: Shape) -> list[np.ndarray]:
-    """For each axis, the coordinate that each tap sees at each position. They broadcast to (*counts, *window.size)."""
-    grid = np.indices((*counts, *window.size), sparse=True)
-    return [
-        grid[axis] * window.stride[axis] + grid[window.rank + axis] * window.dilation[axis] - window.before[axis]
-        for axis in range(window.rank)
-    ]
+    return (y,) if outputs < 2 else (y, places_of_maxima(b, x, pool, I64, bool(storage_order)))
 
 
 @op("MaxUnpool")

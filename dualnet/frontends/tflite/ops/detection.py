@@ -8,13 +8,7 @@ from dualnet.errors import InputError, require
 from dualnet.frontends.tflite.attributes import BOOL, NEEDED_FLOAT, NEEDED_INT, Field, flexible
 from dualnet.frontends.tflite.registry import Node, lowers
 from dualnet.ir.expr import F32, I32
-
-
-def _overlaps(box: np.ndarray, boxes: np.ndarray) -> np.ndarray:
-    """Intersection over union, for boxes (low y, low x, high y, high x). An empty box overlaps nothing."""
-    area, areas = np.prod(box[2:] - box[:2]), np.prod(boxes[:, 2:] - boxes[:, :2], 1)
-    shared = np.prod(np.maximum(np.minimum(box[2:], boxes[:, 2:]) - np.maximum(box[:2], boxes[:, :2]), 0), 1)
-    return np.where((area > 0) & (areas > 0), shared / (area + areas - shared), 0)
+from dualnet.ops.suppression import overlaps, ranked, suppress, upright
 
 
 @lowers("NON_MAX_SUPPRESSION_V4 NON_MAX_SUPPRESSION_V5", mode="host")
@@ -36,27 +30,24 @@ def non_max_suppression(
     if most < 0 or sigma < 0:
         raise InputError(f"the number of boxes and sigma must be 0 or more, but are {most} and {sigma}")
     node.limits.check_tensor((int(most),), I32)
-    boxes = np.hstack([np.minimum(boxes[:, :2], boxes[:, 2:]), np.maximum(boxes[:, :2], boxes[:, 2:])])
-    chosen, chosen_scores, count = np.zeros(int(most), I32), np.zeros(int(most), F32), 0
-    left = np.flatnonzero(scores > least_score)
-    scores = scores[left]
-    while count < most and len(left):
-        best = np.argmax(scores)
-        chosen[count], chosen_scores[count] = left[best], scores[best]
-        overlaps = _overlaps(boxes[left[best]], boxes[left])
-        scores = scores * np.exp(-0.5 / sigma * overlaps * overlaps) if sigma > 0 else scores
-        stay = (overlaps < overlap) & (scores > least_score) & (left != left[best])
-        left, scores, count = left[stay], scores[stay], count + 1
-    return (chosen, *([chosen_scores] if node.kind.endswith("5") else []), np.array(count, I32))
+    boxes, scores = upright(boxes[:, :2], boxes[:, 2:]), scores.copy()
+
+    def survivors(best: int, others: np.ndarray) -> np.ndarray:
+        shares = overlaps(boxes[best], boxes[others])
+        if sigma > 0:
+            scores[others] *= np.exp(-0.5 / sigma * shares * shares)
+        left = others[(shares < overlap) & (scores[others] > least_score)]
+        return ranked(scores, np.sort(left)) if sigma > 0 else left
+
+    chosen = suppress(ranked(scores, np.flatnonzero(scores > least_score)), int(most), survivors)
+    columns = [np.array(chosen, I32), *([scores[chosen]] if node.kind.endswith("5") else [])]
+    return *(np.pad(column, (0, int(most) - len(chosen))) for column in columns), np.array(len(chosen), I32)
 
 
-def _suppress(node: Node, boxes: np.ndarray, scores: np.ndarray, most: int) -> list[int]:
-    left = np.flatnonzero(scores >= np.float32(node["nms_score_threshold"]))
-    left, chosen = left[np.argsort(-scores[left], kind="stable")], list[int]()
-    while len(left) and len(chosen) < most:
-        chosen.append(left[0])
-        left = left[1:][_overlaps(boxes[left[0]], boxes[left[1:]]) <= np.float32(node["nms_iou_threshold"])]
-    return chosen
+def _detect(node: Node, boxes: np.ndarray, scores: np.ndarray, most: int) -> list[int]:
+    least, limit = np.float32(node["nms_score_threshold"]), np.float32(node["nms_iou_threshold"])
+    ranking = ranked(scores, np.flatnonzero(scores >= least))
+    return suppress(ranking, most, lambda best, others: others[overlaps(boxes[best], boxes[others]) <= limit])
 
 
 def _real(node: Node, index: int, array: np.ndarray) -> np.ndarray:
@@ -97,12 +88,10 @@ def detection_post_process(
 
     if node["use_regular_nms"]:
         per_class = node["detections_per_class"]
-        found = [
-            (box, label) for label in range(classes) for box in _suppress(node, boxes, scores[:, label], per_class)
-        ]
+        found = [(box, label) for label in range(classes) for box in _detect(node, boxes, scores[:, label], per_class)]
         rows = [[pair] for pair in sorted(found, key=lambda pair: -scores[pair])[:most]]
     else:
-        chosen = _suppress(node, boxes, scores.max(1), most)
+        chosen = _detect(node, boxes, scores.max(1), most)
         rows = [[(box, label) for label in np.argsort(-scores[box], kind="stable")[:per_box]] for box in chosen]
     table = np.zeros((1, most * per_box, 6), F32)
     for index, row in enumerate(rows):

@@ -66,6 +66,12 @@ def activate(b: Builder, node: Node, x: Value) -> Value:
     return x if node["activation"] is None else b.map(_UNARY[node["activation"]], x)
 
 
+def activation_of(node: Node) -> Callable[[Term], Term]:
+    """The same, for use inside an expression."""
+    function = _UNARY.get(node["activation"], lambda x: x)
+    return partial(call, function) if isinstance(function, str) else function
+
+
 @lowers(" ".join(_UNARY))
 def unary(b: Builder, node: Node, x: Value) -> Value:
     return b.map(_UNARY[node.kind], x)

@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from typing import Any
 
 from dualnet.errors import require
+from dualnet.frontends.ops.lstm import lstm_cell
 from dualnet.frontends.tflite.attributes import ACTIVATION, BOOL, FLOAT, UNREAD, Field, builtin
-from dualnet.frontends.tflite.ops.elementwise import activate
+from dualnet.frontends.tflite.ops.elementwise import activate, activation_of
 from dualnet.frontends.tflite.registry import Node, lowers, require_rank
+from dualnet.ir.expr import call
 from dualnet.ir.graph import Value
 from dualnet.ops.activations import clamp
 from dualnet.ops.builder import Builder
@@ -68,17 +71,13 @@ def _lstm(b: Builder, node: Node, x: Value, operands: Operands, steps: range) ->
     )
     driven = _linear(b, x, all_weights, None if normalized else all_biases)
     require(driven.shape[-1] == all_biases.size, "the gates' weights and biases differ in size")
+    activations = partial(call, "logistic"), activation_of(node), activation_of(node)
+    bound = node["projection_clip"]
 
-    def gate(index: int, totals: Value, cell: Value | None) -> Value:
-        total = b.narrow(totals, 1, gates.index(index) * units, units)
-        if (peephole := peepholes[index]) and cell:
-            total = b.map("add", total, b.map("mul", cell, peephole))
-        if normalized:
-            total = b.map("add", b.map("mul", b.add(Normalize(1, 1e-8), total), gains[index]), biases[index])
-        return activate(b, node, total) if index == 2 else b.map("logistic", total)
-
-    def clipped(value: Value, bound: float) -> Value:
-        return b.map(clamp, value, -bound, bound) if bound > 0 else value
+    def normalize(index: int, total: Value) -> Value:
+        if not normalized:
+            return total
+        return b.map("add", b.map("mul", b.add(Normalize(1, 1e-8), total), gains[index]), biases[index])
 
     outputs = {}
     for step in steps:
@@ -88,12 +87,11 @@ def _lstm(b: Builder, node: Node, x: Value, operands: Operands, steps: range) ->
         elif hidden is not None:
             totals = b.map("add", _linear(b, hidden, all_recurrent), totals)
         require_rank(totals, 2, "the state")
-        forget = gate(1, totals, cell)
-        admitted = b.map("mul", gate(0, totals, cell) if 0 in gates else b.map("sub", 1, forget), gate(2, totals, cell))
-        cell = clipped(b.map("add", b.map("mul", forget, cell), admitted) if cell else admitted, node["cell_clip"])
-        hidden = b.map("mul", gate(3, totals, cell), activate(b, node, cell))
+        sums = [b.narrow(totals, 1, gates.index(i) * units, units) if i in gates else None for i in range(4)]
+        hidden, cell = lstm_cell(b, sums, cell, activations, peepholes, node["cell_clip"], normalize)
         if projection:
-            hidden = clipped(_linear(b, hidden, projection, projection_bias), node["projection_clip"])
+            hidden = _linear(b, hidden, projection, projection_bias)
+            hidden = b.map(clamp, hidden, -bound, bound) if bound > 0 else hidden
         outputs[step] = hidden
     return outputs
 
