@@ -76,17 +76,17 @@ class Operator:
     action: type[Action]
     reads_narrow: bool
     """Whether its inputs may have one of the `NARROW` types."""
-    forwards_to: Callable[..., Any] | None
-    """The function that it hands `**attributes` to, whose keywords it then has too."""
+    forwards_to: Sequence[Callable[..., Any]]
+    """The functions that its `**attributes` reach, whose keywords it then has too."""
 
     @cached_property
     def signature(self) -> Signature:
         hints = get_type_hints(self.function)
         parameters = list(inspect.signature(self.function).parameters.values())[self.action is not Host :]
         inputs = [p for p in parameters if p.kind not in (p.KEYWORD_ONLY, p.VAR_KEYWORD)]
-        if self.forwards_to:
-            hints = get_type_hints(self.forwards_to) | hints
-            parameters += inspect.signature(self.forwards_to).parameters.values()
+        for function in self.forwards_to:
+            hints = get_type_hints(function) | hints
+            parameters += inspect.signature(function).parameters.values()
         keywords = [p for p in parameters if p.kind is p.KEYWORD_ONLY]
         attributes = [p for p in keywords if p.name not in Context._fields]
         return Signature(
@@ -167,7 +167,7 @@ def op(
     domain: str = "",
     action: type[Action] = Lower,
     reads_narrow: bool = False,
-    forwards_to: Callable[..., Any] | None = None,
+    forwards_to: Sequence[Callable[..., Any]] = (),
 ) -> Callable[[Function], Function]:
     """Register a function for an op, from opset `since` until another takes over."""
 

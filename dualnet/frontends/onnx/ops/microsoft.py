@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any, Literal
 
 import numpy as np
@@ -68,28 +69,6 @@ def choose(
     return _like(b, chosen, x, scale, zero)
 
 
-@op("QLinearSigmoid", domain=MICROSOFT)
-def sigmoid(b: Builder, x: Value, x_scale: Value, x_zero: Zero, scale: Value, zero: Zero = None) -> Value:
-    return _like(b, b.map("logistic", _real(b, x, x_scale, x_zero)), x, scale, zero)
-
-
-@op("QLinearLeakyRelu", domain=MICROSOFT)
-def leaky_relu(
-    b: Builder, x: Value, x_scale: Value, x_zero: Zero, scale: Value, zero: Zero = None, *, alpha: float = 0.01
-) -> Value:
-    return _like(b, elementwise.leaky_relu(b, _real(b, x, x_scale, x_zero), alpha=alpha), x, scale, zero)
-
-
-@op("QLinearSoftmax", domain=MICROSOFT)
-def softmax(
-    b: Builder, x: Value, x_scale: Value, x_zero: Zero, scale: Value, zero: Zero = None, *, axis: int = -1, opset: int
-) -> Value:
-    """Here `opset` is an attribute: that of the Softmax that the node was made from."""
-    real, axis = _real(b, x, x_scale, x_zero), normalize_axis(axis, x.rank)
-    y = reductions.flattened(reductions.softmax, b, real, axis) if opset < 13 else reductions.softmax(b, real, axis)
-    return _like(b, y, x, scale, zero)
-
-
 @op("QLinearConcat", domain=MICROSOFT)
 def concat(b: Builder, scale: Value, zero: Value, *triples: Value, axis: int) -> Value:
     require(triples and len(triples) % 3 == 0, "each part needs a tensor, a scale and a zero point")
@@ -97,30 +76,36 @@ def concat(b: Builder, scale: Value, zero: Value, *triples: Value, axis: int) ->
     return _like(b, b.concat(parts, axis), zero, scale, zero)
 
 
-@op("QLinearGlobalAveragePool", domain=MICROSOFT)
-def global_average_pool(
-    b: Builder, x: Value, x_scale: Value, x_zero: Zero, scale: Value, zero: Zero = None, *, channels_last: bool = False
-) -> Value:
-    axes = range(1, x.rank - 1) if channels_last else range(2, x.rank)
-    return _like(b, b.reduce(_real(b, x, x_scale, x_zero), "mean", axes), x, scale, zero)
+def _register_unary(name: str, function: Callable[..., Value], *forwards_to: Callable[..., Any]) -> None:
+    """`function` works on real numbers, and its keywords are the op's attributes."""
+
+    @op(name, domain=MICROSOFT, forwards_to=[function, *forwards_to])
+    def lower(
+        b: Builder, x: Value, x_scale: Value, x_zero: Zero, scale: Value, zero: Zero = None, **attributes: Any
+    ) -> Value:
+        return _like(b, function(b, _real(b, x, x_scale, x_zero), **attributes), x, scale, zero)
 
 
-@op("QLinearAveragePool", domain=MICROSOFT, forwards_to=windows.average_pool)
-def average_pool(
-    b: Builder,
-    x: Value,
-    x_scale: Value,
-    x_zero: Zero,
-    scale: Value,
-    zero: Zero = None,
-    *,
-    channels_last: bool = False,
-    **attributes: Any,
-) -> Value:
+def _softmax(b: Builder, x: Value, *, axis: int = -1, opset: int) -> Value:
+    """Here `opset` is an attribute: that of the Softmax that the node was made from."""
+    axis = normalize_axis(axis, x.rank)
+    return reductions.flattened(reductions.softmax, b, x, axis) if opset < 13 else reductions.softmax(b, x, axis)
+
+
+def _global_average_pool(b: Builder, x: Value, *, channels_last: bool = False) -> Value:
+    return b.reduce(x, "mean", range(1, x.rank - 1) if channels_last else range(2, x.rank))
+
+
+def _average_pool(b: Builder, x: Value, *, channels_last: bool = False, **attributes: Any) -> Value:
     channels = -1 if channels_last else 1
-    real = move_axis(b, _real(b, x, x_scale, x_zero), channels, 1)
-    y = windows.average_pool(b, real, **attributes)
-    return _like(b, move_axis(b, y, 1, channels), x, scale, zero)
+    return move_axis(b, windows.average_pool(b, move_axis(b, x, channels, 1), **attributes), 1, channels)
+
+
+_register_unary("QLinearSigmoid", lambda b, x: b.map("logistic", x))
+_register_unary("QLinearLeakyRelu", elementwise.leaky_relu)
+_register_unary("QLinearSoftmax", _softmax)
+_register_unary("QLinearGlobalAveragePool", _global_average_pool)
+_register_unary("QLinearAveragePool", _average_pool, windows.average_pool, windows.make_pool, windows.make_window)
 
 
 @op("QGemm", domain=MICROSOFT)

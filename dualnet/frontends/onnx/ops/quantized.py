@@ -12,7 +12,7 @@ import numpy as np
 from dualnet.errors import require
 from dualnet.frontends.onnx.datatypes import NARROW, native
 from dualnet.frontends.onnx.ops.common import along, keeping_shape, scalar
-from dualnet.frontends.onnx.ops.windows import conv
+from dualnet.frontends.onnx.ops.windows import conv, kernel_window, make_window
 from dualnet.frontends.onnx.registry import op
 from dualnet.frontends.ops.indexing import iota
 from dualnet.ir.expr import F32, I32, Term, call, compute_dtype
@@ -112,7 +112,7 @@ def matmul_integer(b: Builder, x: Value, y: Value, x_zero: Value | None = None, 
     )
 
 
-@op("ConvInteger", forwards_to=conv)
+@op("ConvInteger", forwards_to=[conv, kernel_window, make_window])
 def conv_integer(
     b: Builder, x: Value, w: Value, x_zero: Value | None = None, w_zero: Value | None = None, **attributes: Any
 ) -> Value:
@@ -156,7 +156,7 @@ def quantized_matmul(
     return requantize(b, y, _per_row(b, y_zero))
 
 
-@op("QLinearConv", forwards_to=conv)
+@op("QLinearConv", forwards_to=[conv, kernel_window, make_window])
 def quantized_conv(
     b: Builder,
     x: Value,

@@ -232,16 +232,16 @@ def _inputs(most: int, inputs: tuple[Value | None, ...]) -> _Inputs:
     return _Inputs(*inputs)
 
 
-@op("RNN", since=7, action=Inline, forwards_to=_layer)
+@op("RNN", since=7, action=Inline, forwards_to=[_layer])
 def rnn(b: Builder, *inputs: Value | None, **attributes: Any) -> Lower | Control:
     return _layer("RNN", _inputs(6, inputs), **attributes)
 
 
-@op("GRU", since=7, action=Inline, forwards_to=_layer)
+@op("GRU", since=7, action=Inline, forwards_to=[_layer])
 def gru(b: Builder, *inputs: Value | None, linear_before_reset: bool = False, **attributes: Any) -> Lower | Control:
     return _layer("GRU", _inputs(6, inputs), linear_before_reset, **attributes)
 
 
-@op("LSTM", since=7, action=Inline, forwards_to=_layer)
+@op("LSTM", since=7, action=Inline, forwards_to=[_layer])
 def lstm(b: Builder, *inputs: Value | None, input_forget: bool = False, **attributes: Any) -> Lower | Control:
     return _layer("LSTM", _inputs(8, inputs), input_forget, **attributes)

@@ -13,7 +13,7 @@ import numpy as np
 from dualnet.errors import require
 from dualnet.frontends.onnx.ops.common import move_axis, require_rank
 from dualnet.frontends.onnx.ops.resize import cubic_weight
-from dualnet.frontends.onnx.ops.windows import kernel_size, make_window, with_bias
+from dualnet.frontends.onnx.ops.windows import kernel_window, with_bias
 from dualnet.frontends.onnx.registry import Ints, op
 from dualnet.frontends.ops.indexing import iota
 from dualnet.frontends.ops.windows import window_cells
@@ -112,7 +112,7 @@ def deformable_conv(
     pads: Ints = (),
     strides: Ints = (),
 ) -> Value:
-    window = make_window(x.shape, kernel_size(weights, kernel_shape), strides, dilations, pads)
+    window = kernel_window(x, weights, kernel_shape=kernel_shape, strides=strides, dilations=dilations, pads=pads)
     (batch, channels, *image), counts = x.shape, window.positions(x.shape[2:])
     taps, points, planes = math.prod(window.size), math.prod(counts), batch * offset_group
     require(offset_group > 0 and channels % offset_group == 0, f"{x} does not divide into {offset_group} groups")

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Literal
+from typing import Any, Literal
 
 from dualnet.errors import require
 from dualnet.frontends.onnx.ops.common import keeping_shape, require_rank
@@ -29,29 +29,31 @@ def _attend(
     parts: list[Value],
     mask: Value | None,
     bias: Value | None,
-    heads: int,
-    scale: float,
-    penalty: float,
-    causal: bool,
+    *,
+    num_heads: int,
+    mask_filter_value: float = -1e4,
+    scale: float = 0.0,
+    unidirectional: bool = False,
 ) -> Value:
     for part in parts:
         require_rank(part, 3, 3)
-        require(heads > 0 and part.shape[2] % heads == 0 < part.shape[2], f"{part} does not divide into {heads} heads")
-    queries, keys, values = (b.reshape(x, (*x.shape[:2], heads, x.shape[2] // heads)) for x in parts)
+        divides = num_heads > 0 and part.shape[2] % num_heads == 0 < part.shape[2]
+        require(divides, f"{part} does not divide into {num_heads} heads")
+    queries, keys, values = (b.reshape(x, (*x.shape[:2], num_heads, x.shape[2] // num_heads)) for x in parts)
     (batch, length, _, depth), count = queries.shape, keys.shape[1]
     visible = mask and _visible_keys(b, mask, batch, count)
-    if causal:
+    if unidirectional:
         earlier = b.map("le", iota(b, count), b.unsqueeze(iota(b, length), 1))
         visible = b.map("and", visible, earlier) if visible else earlier
     if visible:
-        penalties = b.cast(b.map(lambda seen: where(seen, 0, penalty), visible), queries.dtype)
+        penalties = b.cast(b.map(lambda seen: where(seen, 0, mask_filter_value), visible), queries.dtype)
         bias = b.map("add", bias, penalties) if bias else penalties
     operands = b.transpose(queries, (0, 2, 1, 3)), b.transpose(keys, (0, 2, 3, 1)), b.transpose(values, (0, 2, 1, 3))
     y = b.add(Attention(scale or depth**-0.5), *operands, *filter(None, [bias]))
     return b.reshape(b.transpose(y, (0, 2, 1, 3)), (batch, length, parts[2].shape[2]))
 
 
-@op("Attention", domain=MICROSOFT)
+@op("Attention", domain=MICROSOFT, forwards_to=[_attend])
 def self_attention(
     b: Builder,
     x: Value,
@@ -62,21 +64,18 @@ def self_attention(
     attention_bias: Value | None = None,
     past_length: None = None,
     *,
-    num_heads: int,
     do_rotary: Literal[0] = 0,
-    mask_filter_value: float = -1e4,
     past_present_share_buffer: Literal[0] = 0,
     qkv_hidden_sizes: Ints = (),
-    scale: float = 0.0,
-    unidirectional: bool = False,
+    **attributes: Any,
 ) -> Value:
     projected = keeping_shape(b, "add", b.matmul(x, weights), bias)
     require(len(qkv_hidden_sizes) in (0, 3), "qkv_hidden_sizes needs three numbers")
     parts = cut(b, projected, -1, qkv_hidden_sizes or (weights.shape[-1] // 3,) * 3)
-    return _attend(b, parts, mask, attention_bias, num_heads, scale, mask_filter_value, unidirectional)
+    return _attend(b, parts, mask, attention_bias, **attributes)
 
 
-@op("MultiHeadAttention", domain=MICROSOFT)
+@op("MultiHeadAttention", domain=MICROSOFT, forwards_to=[_attend])
 def multi_head_attention(
     b: Builder,
     queries: Value,
@@ -86,16 +85,13 @@ def multi_head_attention(
     mask: Value | None = None,
     attention_bias: Value | None = None,
     *past: None,
-    num_heads: int,
-    mask_filter_value: float = -1e4,
-    scale: float = 0.0,
-    unidirectional: bool = False,
+    **attributes: Any,
 ) -> Value:
     parts = [queries, keys, values]
     if bias:
         offsets = cut(b, bias, 0, tuple(part.shape[-1] for part in parts))
         parts = [b.map("add", part, offset) for part, offset in zip(parts, offsets, strict=True)]
-    return _attend(b, parts, mask, attention_bias, num_heads, scale, mask_filter_value, unidirectional)
+    return _attend(b, parts, mask, attention_bias, **attributes)
 
 
 @op("EmbedLayerNormalization", domain=MICROSOFT)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from dataclasses import replace
-from typing import Literal
+from typing import Any, Literal
 
 from dualnet.errors import require
 from dualnet.frontends.onnx.ops.common import along, read_ints, require_rank
@@ -22,7 +22,9 @@ from dualnet.support.integers import ceil_div
 AutoPad = Literal["NOTSET", "SAME_UPPER", "SAME_LOWER", "VALID", ""]
 
 
-def make_window(shape: Shape, size: Ints, strides: Ints, dilations: Ints, pads: Ints, auto_pad: str = "") -> Window:
+def make_window(
+    shape: Shape, size: Ints, *, auto_pad: AutoPad = "NOTSET", dilations: Ints = (), pads: Ints = (), strides: Ints = ()
+) -> Window:
     """Empty attributes take their defaults."""
     rank = len(size)
     pads = pads or (0,) * 2 * rank
@@ -43,35 +45,22 @@ def _share_padding(window: Window, totals: list[int], auto_pad: str) -> Window:
     return replace(window, before=before, after=after)
 
 
-def kernel_size(weights: Value, kernel_shape: Ints) -> Ints:
+def kernel_window(x: Value, weights: Value, *, kernel_shape: Ints = (), **sliding: Any) -> Window:
     require_rank(weights, 3)
     require(kernel_shape in ((), weights.shape[2:]), f"kernel_shape is {kernel_shape}, but the weights are {weights}")
-    return weights.shape[2:]
+    return make_window(x.shape, weights.shape[2:], **sliding)
 
 
 def with_bias(b: Builder, y: Value, bias: Value | None) -> Value:
     return y if bias is None else b.map("add", y, along(b, bias, y))
 
 
-@op("Conv")
-def conv(
-    b: Builder,
-    x: Value,
-    weights: Value,
-    bias: Value | None = None,
-    *,
-    auto_pad: AutoPad = "NOTSET",
-    dilations: Ints = (),
-    group: int = 1,
-    kernel_shape: Ints = (),
-    pads: Ints = (),
-    strides: Ints = (),
-) -> Value:
-    window = make_window(x.shape, kernel_size(weights, kernel_shape), strides, dilations, pads, auto_pad)
-    return with_bias(b, b.add(Conv(window, group), x, weights), bias)
+@op("Conv", forwards_to=[kernel_window, make_window])
+def conv(b: Builder, x: Value, weights: Value, bias: Value | None = None, *, group: int = 1, **sliding: Any) -> Value:
+    return with_bias(b, b.add(Conv(kernel_window(x, weights, **sliding), group), x, weights), bias)
 
 
-@op("ConvTranspose")
+@op("ConvTranspose", forwards_to=[kernel_window, make_window])
 def conv_transpose(
     b: Builder,
     x: Value,
@@ -79,15 +68,13 @@ def conv_transpose(
     bias: Value | None = None,
     *,
     auto_pad: AutoPad = "NOTSET",
-    dilations: Ints = (),
     group: int = 1,
-    kernel_shape: Ints = (),
     output_padding: Ints = (),
     output_shape: Ints = (),
     pads: Ints = (),
-    strides: Ints = (),
+    **sliding: Any,
 ) -> Value:
-    given = window = make_window(x.shape, kernel_size(weights, kernel_shape), strides, dilations, pads)
+    given = window = kernel_window(x, weights, pads=pads, **sliding)
     image, extra = x.shape[2:], output_padding or (0,) * window.rank
     require(len(extra) == window.rank and min(extra) >= 0, f"output_padding needs {window.rank} numbers of 0 or more")
     full = [
@@ -112,7 +99,8 @@ def conv_transpose(
     return with_bias(b, b.add(ConvTranspose(window, size, group), x, weights), bias)
 
 
-def _pool(mode: str, x: Value, window: Window, ceil_mode: bool) -> Pool:
+def make_pool(mode: str, x: Value, *, kernel_shape: Ints, ceil_mode: bool = False, **sliding: Any) -> Pool:
+    window = make_window(x.shape, kernel_shape, **sliding)
     size = []
     for n, span, step, before, after in zip(
         x.shape[2:], window.span, window.stride, window.before, window.after, strict=True
@@ -124,41 +112,19 @@ def _pool(mode: str, x: Value, window: Window, ceil_mode: bool) -> Pool:
     return Pool(mode, window, tuple(max(count, 0) for count in size))
 
 
-@op("AveragePool")
-def average_pool(
-    b: Builder,
-    x: Value,
-    *,
-    kernel_shape: Ints,
-    auto_pad: AutoPad = "NOTSET",
-    ceil_mode: bool = False,
-    count_include_pad: bool = False,
-    dilations: Ints = (),
-    pads: Ints = (),
-    strides: Ints = (),
-) -> Value:
-    window = make_window(x.shape, kernel_shape, strides, dilations, pads, auto_pad)
-    return b.add(_pool("average" if count_include_pad else "average_no_padding", x, window, ceil_mode), x)
+@op("AveragePool", forwards_to=[make_pool, make_window])
+def average_pool(b: Builder, x: Value, *, count_include_pad: bool = False, **attributes: Any) -> Value:
+    return b.add(make_pool("average" if count_include_pad else "average_no_padding", x, **attributes), x)
 
 
-@op("LpPool", since=2)
-def lp_pool(
-    b: Builder,
-    x: Value,
-    *,
-    kernel_shape: Ints,
-    auto_pad: AutoPad = "NOTSET",
-    ceil_mode: bool = False,
-    dilations: Ints = (),
-    p: int = 2,
-    pads: Ints = (),
-    strides: Ints = (),
-) -> Value:
-    window = make_window(x.shape, kernel_shape, strides, dilations, pads, auto_pad)
+@op("LpPool", since=2, forwards_to=[make_pool, make_window])
+def lp_pool(b: Builder, x: Value, *, p: int = 2, **attributes: Any) -> Value:
+    pool = make_pool("average", x, **attributes)
+    window = pool.window
     # With room for the overhang, every window's average has the same divisor.
     roomy = replace(window, after=tuple(after + step for after, step in zip(window.after, window.stride, strict=True)))
-    mean = b.add(replace(_pool("average", x, window, ceil_mode), window=roomy), _powers(b, x, p))
-    return b.cast(b.map(lambda v: call("pow", v * math.prod(kernel_shape), 1 / p), mean), x.dtype)
+    mean = b.add(replace(pool, window=roomy), _powers(b, x, p))
+    return b.cast(b.map(lambda v: call("pow", v * math.prod(window.size), 1 / p), mean), x.dtype)
 
 
 def _powers(b: Builder, x: Value, p: int) -> Value:
@@ -166,21 +132,11 @@ def _powers(b: Builder, x: Value, p: int) -> Value:
     return b.map(lambda v: call("pow", call("abs", v), p), b.widen(x))
 
 
-@op("MaxPool")
+@op("MaxPool", forwards_to=[make_pool, make_window])
 def max_pool(
-    b: Builder,
-    x: Value,
-    *,
-    kernel_shape: Ints,
-    auto_pad: AutoPad = "NOTSET",
-    ceil_mode: bool = False,
-    dilations: Ints = (),
-    pads: Ints = (),
-    storage_order: Literal[0, 1] = 0,
-    strides: Ints = (),
-    outputs: int,
+    b: Builder, x: Value, *, storage_order: Literal[0, 1] = 0, outputs: int, **attributes: Any
 ) -> tuple[Value, ...]:
-    pool = _pool("max", x, make_window(x.shape, kernel_shape, strides, dilations, pads, auto_pad), ceil_mode)
+    pool = make_pool("max", x, **attributes)
     y = b.add(pool, x)
     return (y,) if outputs < 2 else (y, places_of_maxima(b, x, pool, I64, bool(storage_order)))
 
@@ -196,7 +152,7 @@ def max_unpool(
     pads: Ints = (),
     strides: Ints = (),
 ) -> Value:
-    window = make_window(x.shape, kernel_shape, strides, (), pads)
+    window = make_window(x.shape, kernel_shape, strides=strides, pads=pads)
     axes = zip(x.shape[2:], window.stride, window.size, window.before, window.after, strict=True)
     shape = (*x.shape[:2], *((n - 1) * step + size - low - high for n, step, size, low, high in axes))
     shape = shape if output_shape is None else read_ints(b, output_shape)
@@ -219,7 +175,8 @@ def columns_to_image(
     """A transposed convolution in which each input channel is one tap."""
     require_rank(x, 3, 3)
     image, block = read_ints(b, image_shape), read_ints(b, block_shape)
-    window, taps = make_window((1, 1, *image), block, strides, dilations, pads), math.prod(block)
+    window = make_window((1, 1, *image), block, strides=strides, dilations=dilations, pads=pads)
+    taps = math.prod(block)
     require(x.shape[1] % taps == 0, f"{x} does not hold blocks of {taps} cells")
     batch, channels = x.shape[0], x.shape[1] // taps
     one_hot = b.cast(b.map("eq", iota(b, taps), b.unsqueeze(iota(b, taps), 1)), x.dtype)
