@@ -1,4 +1,4 @@
-"""The `dualnet` command. Each subcommand is a module with `add_arguments(parser)` and `run(arguments) -> int`."""
+"""The `dualnet` command: a module for each subcommand, with `add_arguments` and `run`. It may use all the core."""
 
 from __future__ import annotations
 

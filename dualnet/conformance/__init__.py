@@ -1,4 +1,4 @@
-"""The cases that define a backend. Any backend, ours or not, is right if it passes them all.
+"""The cases that any backend, ours or not, must pass. They may use `network` and `topology`, but no backend's code.
 
     python -m dualnet.conformance BACKEND
 

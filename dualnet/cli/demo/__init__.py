@@ -1,4 +1,7 @@
-"""`dualnet demo`. The photo beside this file is Stefan van der Walt's cat Chelsea, CC0, through scikit-image."""
+"""`dualnet demo`. The photo beside this file is Stefan van der Walt's cat Chelsea, CC0, through scikit-image.
+
+The command and its classifiers belong here. They may use `cli.common`, `network` and `frontends.topology`.
+"""
 
 from __future__ import annotations
 

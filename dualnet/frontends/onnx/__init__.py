@@ -1,4 +1,4 @@
-"""Reads ONNX models."""
+"""Reads ONNX models. It may use `dualnet.ops`, `ir` and what the frontends share, but no other format."""
 
 from __future__ import annotations
 

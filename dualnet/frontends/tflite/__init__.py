@@ -1,4 +1,4 @@
-"""Reads TensorFlow Lite files, without TensorFlow."""
+"""Reads TensorFlow Lite files, without TensorFlow. It may use what the frontends share, but no other format."""
 
 from dualnet.frontends.tflite.reader import read
 

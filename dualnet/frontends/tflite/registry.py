@@ -1,4 +1,4 @@
-"""The table of lowerings, and what each is told about its operator."""
+"""The table of ops, and what each lowering is told about its operator."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Core ops between a layout's buffer and the tensor in it: `layout.to_memory` and `from_memory` inside a graph.
+"""Core ops between a layout's buffer and the tensor in it: `ir.layout.to_memory` and `from_memory` inside a graph.
 
 Declared layouts exist only at a network's edges. Inside, a tensor is logical and lies wherever its kernels like, which
 is why a format or a padding can never change a result. Format b_fs_yx_32fp alone stays packed.

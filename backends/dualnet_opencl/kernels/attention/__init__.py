@@ -1,4 +1,4 @@
-"""Attention in one pass over the keys, with a running softmax, so that the scores never reach memory."""
+"""Attention with a running softmax, whose scores never reach memory. It may use `codegen`, but no other family."""
 
 from __future__ import annotations
 

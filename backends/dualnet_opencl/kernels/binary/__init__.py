@@ -1,4 +1,4 @@
-"""Kernels on packed bits: packing, pooling, and convolution by population counts or on 1-bit tensor cores."""
+"""Packing, pooling and convolving bits, by population counts or tensor cores. It may use `codegen` and `windows`."""
 
 from __future__ import annotations
 

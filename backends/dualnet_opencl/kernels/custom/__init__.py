@@ -1,4 +1,4 @@
-"""The OpenCL bodies of users' ops."""
+"""The OpenCL bodies of users' ops. It may use `codegen`, but no other family."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Pooling over regions, and the choice of region proposals."""
+"""Pooling over regions, and the choice of region proposals. It may use `codegen` and `windows`."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Elementwise expressions, and the copies that the scheduler inserts."""
+"""Elementwise expressions, and the copies that the scheduler inserts. It may use `codegen`, but no other family."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Gathering and padding."""
+"""Gathering and padding. It may use `codegen`, but no other family."""
 
 from __future__ import annotations
 

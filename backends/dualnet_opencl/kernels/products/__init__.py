@@ -1,6 +1,7 @@
 """Convolutions and matrix products in one form, `result[batch, row, column] = sum(left[.., k] * right[k, ..])`.
 
 A convolution's rows are its output pixels, its batch is its groups, and k runs over taps and then channels.
+The family may use `codegen` and `windows`.
 """
 
 from __future__ import annotations

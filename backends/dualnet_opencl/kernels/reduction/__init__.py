@@ -1,4 +1,4 @@
-"""Ops along one axis. A team of work-items shares each line of the tensor: see `team.cl`."""
+"""Ops along one axis, with a team (`team.cl`) for each line. It may use `codegen`, but no other family."""
 
 from __future__ import annotations
 

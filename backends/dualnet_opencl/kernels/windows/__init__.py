@@ -1,4 +1,4 @@
-"""What the kernels that slide a window over an image share."""
+"""Kernels that slide a window over an image, and what they share. They may use `codegen`, but no other family."""
 
 from __future__ import annotations
 

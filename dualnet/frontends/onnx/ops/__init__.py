@@ -1,4 +1,4 @@
-"""How each ONNX op lowers to core ops. Importing a family enters its ops into the registry."""
+"""How ONNX ops lower to core ops; importing a family registers it. They may use `registry` and `frontends.ops`."""
 
 from dualnet.frontends.onnx.ops import (  # noqa: F401
     control,

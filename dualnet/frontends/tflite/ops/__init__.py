@@ -1,4 +1,4 @@
-"""One function for each operator, in a file for each family. Importing a file registers its operators."""
+"""A function for each operator; importing a family registers it. They may use `registry` and `frontends.ops`."""
 
 from dualnet.frontends.tflite.ops import (  # noqa: F401
     detection,
