@@ -11,13 +11,13 @@ from typing import Any
 
 import numpy as np
 
-from dualnet.check import op_codec
 from dualnet.check.walk import Seen
 from dualnet.errors import DualnetError, InputError, LimitError, ModelError
 from dualnet.ir.constant import Constant
 from dualnet.ir.graph import Graph, Node, Type, Value, make_node
 from dualnet.ir.layout import DTYPE_NAMES
 from dualnet.limits import Limits
+from dualnet.ops import codec
 from dualnet.options import PRECISIONS, STORAGES, Options
 from dualnet.support.version import VERSION as DUALNET_VERSION
 
@@ -50,7 +50,7 @@ class Reproducer:
             "storage": seen.kernel.storage,
             "reason": reason,
             "nodes": list(node.sources),
-            "op": op_codec.encode(node.op),
+            "op": codec.encode(node.op),
             "constant": [value.constant is not None for value in node.inputs],
             "outputs": len(node.outputs),
         }
@@ -121,8 +121,8 @@ def _node(reproducer: Reproducer, options: Options) -> Node:
         Value(array.shape, array.dtype, constant=Constant.stored(array) if constant else None)
         for array, constant in zip(reproducer.inputs, description["constant"], strict=True)
     ]
-    op = op_codec.decode(description["op"], options.custom_ops)
-    op_codec.check_expressions(op, inputs)
+    op = codec.decode(description["op"], options.custom_ops)
+    codec.check_expressions(op, inputs)
     types = [Type(array.shape, array.dtype) for array in reproducer.outputs]
     node = make_node(op, inputs, types, tuple(description["nodes"]))
     for index, value in enumerate(node.outputs):

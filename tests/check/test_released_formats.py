@@ -8,7 +8,7 @@ import pytest
 
 import dualnet as dn
 from check.doubles import chain
-from dualnet.check import op_codec
+from dualnet.ops import codec
 from dualnet.ops.window import Window
 
 FILES = Path(__file__).with_name("version1")
@@ -35,5 +35,5 @@ def test_a_tuning_file_still_finds_its_node(tmp_path, opencl_device):
 @pytest.mark.parametrize(("name", "released"), json.loads((FILES / "ops.json").read_text()).items())
 def test_an_op_keeps_its_fields(name, released):
     """Reproducers spell them out, and tuning files hold their digest. So a change here needs a migration."""
-    kind = Window if name == "Window" else op_codec._op_classes()[name]
+    kind = Window if name == "Window" else codec._op_classes()[name]
     assert [field.name for field in dataclasses.fields(kind)] == released
