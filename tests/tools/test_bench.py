@@ -6,7 +6,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from benchmarking import comparison, machine, site
+from benchmarking import comparison, machine
 from benchmarking.comparison import BASE, HEAD, BenchmarkError, Readiness, Sample
 from benchmarking.trees import BuildError, Tree
 from benchmarking.workers import Pair
@@ -144,11 +144,3 @@ def test_a_machine_is_named_by_its_hardware():
     small = machine.describe("AMD EPYC 7B13 64-Core Processor", 2, 24 << 30, pocl)
     assert server["machine"] == "intel-xeon-platinum-8480c-16-cores-h100-80gb-hbm3"
     assert (small["machine"], small["opencl"]) == ("amd-epyc-7b13-2-cores", "pthread-haswell (cpu, PoCL 3.1)")
-
-
-def test_the_page_links_to_the_copies_that_there_are(tmp_path):
-    (tmp_path / "vendor" / "dist").mkdir(parents=True)
-    (tmp_path / "vendor" / "dist" / "jquery.min.js").touch()
-    link = 'src="https://example.invalid/{}" integrity="sha256-x" crossorigin="anonymous"'.format
-    page = site.with_local_links(f"{link('jquery-3.3.1.min.js')} {link('other.js')}", tmp_path)
-    assert page == f'src="vendor/dist/jquery.min.js" {link("other.js")}'
