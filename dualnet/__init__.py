@@ -12,6 +12,7 @@ from dualnet.ir.layout import Layout
 from dualnet.ir.tensor import Tensor
 from dualnet.limits import Limits
 from dualnet.network import Network, load
+from dualnet.support.pickling import unpickle
 from dualnet.support.version import VERSION
 
 if TYPE_CHECKING:
@@ -38,6 +39,7 @@ __all__ = [
     "crosscheck",
     "devices",
     "load",
+    "unpickle",
 ]
 
 _IMPORTED_ON_USE = {  # a process that only runs a model file starts sooner without them

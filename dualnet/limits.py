@@ -15,6 +15,7 @@ from dualnet.errors import InputError, LimitError, describe_shape
 class Limits:
     """Pass one as `limits=` to raise or lower a bound."""
 
+    __module__ = "dualnet"  # for pickles
     memory: int = 16 << 30
     """Bytes in one tensor, and in all the activations of one plan."""
     rank: int = 16

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hashlib
+import math
 import sys
 from collections.abc import Iterable
 from functools import cache as memoized
@@ -66,7 +67,7 @@ class Record:
         digest, size, constants = hashlib.sha256(), self._model.size, self._program.constants.values()
         for start in range(0, size, _CHUNK):
             digest.update(self._model.read(start, min(start + _CHUNK, size)).data)
-        has_side_files = self._model.path is not None and sum(map(_size, constants)) > size
+        has_side_files = self._model.path and sum(math.prod(x.shape) * x.dtype.itemsize for x in constants) > size
         return digest.hexdigest(), _content_digest(constants if has_side_files else ())
 
 
@@ -113,10 +114,6 @@ def _graph_digest(graph: Graph) -> str:
         structure.append((node.op, [(numbers.get(x), x) for x in node.inputs]))
         numbers.update({value: len(numbers) + index for index, value in enumerate(node.outputs)})
     return cache.digest(structure, _content_digest(constants.values()))
-
-
-def _size(constant: Constant) -> int:
-    return int(np.prod(constant.shape)) * constant.dtype.itemsize
 
 
 def _content_digest(constants: Iterable[Constant]) -> str:

@@ -10,7 +10,7 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
-from dualnet.check.findings import FORMAT_VERSION, Findings, StepResult, figure
+from dualnet.check.findings import FORMAT_VERSION, Findings, SideInfo, StepResult, figure
 from dualnet.check.page import render
 from dualnet.check.reproducer import Reproducer
 from dualnet.errors import InputError
@@ -23,6 +23,7 @@ _CONTEXT, _MOST_ROWS, _MOST_FAULTS, _NAME_WIDTH = 3, 12, 5, 60
 class Report(Findings):
     """Print it for a summary, or `save` it. It is true if all is well."""
 
+    __module__ = "dualnet"  # for pickles
     _reproducer: Reproducer | None = field(default=None, compare=False)
 
     def text(self, every_step: bool = False) -> str:
@@ -57,6 +58,17 @@ class Report(Findings):
 
     def __repr__(self) -> str:
         return f"<Report: {printable(self.headline())}>"
+
+    def __getstate__(self) -> dict[str, Any]:
+        return asdict(self)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        def record(kind: type, stored: Any) -> Any:
+            return kind(**stored) if isinstance(stored, dict) else stored
+
+        sides = tuple(record(SideInfo, side) for side in state["sides"])
+        steps = tuple(record(StepResult, step) for step in state["steps"])
+        vars(self).update(state, sides=sides, steps=steps, _reproducer=record(Reproducer, state["_reproducer"]))
 
     def to_json(self) -> str:
         """JSON has no infinity, so an infinite figure is the string "inf"."""

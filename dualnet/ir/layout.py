@@ -68,6 +68,7 @@ class Layout:
     `(lower, upper)` with four counts each, or one list for both sides. Margin cells hold `fill`.
     """
 
+    __module__ = "dualnet"  # for pickles
     shape: tuple[int, ...]
     dtype: str
     format: str

@@ -52,6 +52,7 @@ def as_array(data: Any, dtype: np.dtype | None, what: str) -> np.ndarray:
 class Tensor:
     """`memory` is the flat buffer of `layout`, margins included, with uint32 words for type "bin". It is copied."""
 
+    __module__ = "dualnet"  # for pickles
     __slots__ = ("_layout", "_memory")
     _memory: AnyArray
 

@@ -36,6 +36,8 @@ T = TypeVar("T")
 class Network:
     """A `Topology` or a model, ready to run on one backend. Many threads may call it at once."""
 
+    __module__ = "dualnet"  # for pickles
+
     def __init__(self, topology: Any, **options: Any) -> None:
         self._options = Options.parse(options)
         self._model = open_model(topology)
@@ -115,13 +117,14 @@ class Network:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __getstate__(self) -> tuple[Any, Path | None, dict[str, Any]]:
         """The model and the options travel. The other process builds its own plans, and chooses anew for "auto"."""
         if (model := self._model) is None:
             raise InputError("a closed network cannot be pickled")
-        if not isinstance(model, Source):
-            return _restore, (model, None, vars(self._options))
-        return _restore, (model.whole(), self._path, vars(self._options))
+        return model.whole() if isinstance(model, Source) else model, self._path, vars(self._options)
+
+    def __setstate__(self, state: tuple[Any, Path | None, dict[str, Any]]) -> None:
+        vars(self).update(vars(_restore(*state)))
 
     def __repr__(self) -> str:
         return f"<Network ({describe_ports(self.inputs)}) -> ({describe_ports(self.outputs)}) on {self.backend}>"
@@ -202,6 +205,7 @@ def _with_random_state(engine: Engine, live: dict[str, Any], run: int) -> dict[s
 
 
 def _restore(model: Any, path: Path | None, options: dict[str, Any]) -> Network:
+    """The first release's pickles call it by this path."""
     return Network(Source(model, path) if isinstance(model, bytes) else model, **options)
 
 

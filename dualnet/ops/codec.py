@@ -1,4 +1,7 @@
-"""Core ops as JSON, and back. What is read is held to the ops' own annotations, since a file may come from anywhere."""
+"""The stored form of a core op: its class's name and its fields, as JSON for reproducers and as text for tuning keys.
+
+What is read is held to the ops' own annotations, since a file may come from anywhere.
+"""
 
 from __future__ import annotations
 
@@ -7,7 +10,7 @@ import importlib
 import pkgutil
 import types
 import typing
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import cache
 from typing import Any
 
@@ -21,19 +24,42 @@ from dualnet.ir.layout import DTYPE_NAMES, DTYPES
 from dualnet.ops.custom import Custom, CustomOp
 from dualnet.ops.elementwise import Fused, Map, broadcast_shapes
 
+_STORED_AT_DEFAULT = frozenset(
+    """Attention.scale Attention.zero_masked_rows BinaryConv.groups BinaryConv.pad_value BinaryConv.planes Conv.direct
+    Conv.groups ConvTranspose.groups Fourier.inverse Normalize.centred PackBits.outside Pad.value
+    PoolBins.position_sensitive TopK.largest""".split()  # noqa: SIM905
+)
+"""Format version 1 has these. Any other field is left out while at its default, so that adding one changes no file."""
+
 
 @cache
 def _op_classes() -> dict[str, type[Op]]:
-    modules = [importlib.import_module(f"{ops.__name__}.{each.name}") for each in pkgutil.iter_modules(ops.__path__)]
+    modules = [importlib.import_module(each.name) for each in pkgutil.walk_packages(ops.__path__, f"{ops.__name__}.")]
     members = (member for module in modules for member in vars(module).values())
     return {kind.__name__: kind for kind in members if isinstance(kind, type) and issubclass(kind, Op)}
+
+
+def _stored_fields(item: Any) -> Iterator[tuple[str, Any]]:
+    for field in dataclasses.fields(item):
+        value = getattr(item, field.name)
+        at_default = (value is None) == (field.default is None) and value == field.default  # NumPy's float64 == None
+        if not at_default or f"{type(item).__name__}.{field.name}" in _STORED_AT_DEFAULT:
+            yield field.name, value
+
+
+def spell(item: Any) -> str:
+    if isinstance(item, CustomOp):
+        return f"CustomOp({item.name!r})"
+    if not dataclasses.is_dataclass(item):
+        return repr(item)
+    return f"{type(item).__name__}({', '.join(f'{name}={spell(value)}' for name, value in _stored_fields(item))})"
 
 
 def encode(item: Any) -> Any:
     if isinstance(item, Custom):  # by name only: a file never holds code
         return {"op": "Custom", "name": item.definition.name, "attributes": encode(item.attributes)}
     if dataclasses.is_dataclass(item):
-        fields = {field.name: encode(getattr(item, field.name)) for field in dataclasses.fields(item)}
+        fields = {name: encode(value) for name, value in _stored_fields(item)}
         return {"op": type(item).__name__, **fields} if isinstance(item, Op) else fields
     if isinstance(item, dict):
         return {key: encode(value) for key, value in item.items()}

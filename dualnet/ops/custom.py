@@ -87,6 +87,9 @@ class CustomOp:
         return Custom(self, tuple(values))
 
 
+CustomOp.__module__ = "dualnet"  # for pickles; not in its body, since `dataclass` seeks KW_ONLY in that module
+
+
 def _like(default: Any, given: Any, name: str) -> Any:
     """An attribute's value as plain, hashable data, of its default's kind if that is a number."""
     if isinstance(default, Integral):

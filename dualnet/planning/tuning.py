@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 import json
 import math
 import os
@@ -19,6 +20,7 @@ from dualnet.errors import BackendError, DualnetWarning, InputError, LimitError
 from dualnet.ir.expr import F16, F64
 from dualnet.ir.graph import Node, Value, evaluate, isolate
 from dualnet.ir.tensor import AnyArray, on_host
+from dualnet.ops.codec import spell
 from dualnet.ops.elementwise import unfuse
 from dualnet.options import Options
 from dualnet.support import cache
@@ -45,7 +47,8 @@ def node_key(node: Node, options: Options) -> str:
     core, inputs, _, operands = unfuse(node)
     tensors = [*inputs, *(x for x in operands if x.size == node.output.size), *node.outputs]
     types = [(x.shape, x.dtype.name, x.constant is not None) for x in tensors]
-    return cache.digest(core, types, options.storage, options.threads if options.backend == "cpu" else None)[:16]
+    threads = options.threads if options.backend == "cpu" else None
+    return hashlib.sha256(f"({spell(core)}, {types}, {options.storage!r}, {threads!r})".encode()).hexdigest()[:16]
 
 
 def read_tables(path: Path) -> Tables:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from dualnet.errors import ModelError
@@ -57,3 +57,21 @@ class Primitive:
     @property
     def input_ids(self) -> tuple[str, ...]:
         return tuple(operand for _, operand in self.operands if isinstance(operand, str))
+
+    def stored(self) -> dict[str, Any]:
+        """Its fields as public types, for a pickle. `kind` stands for `lower`."""
+        operands = tuple((role, _stored(operand)) for role, operand in self.operands)
+        return vars(self) | {"source": _stored(self.source), "lower": None, "operands": operands}
+
+    @classmethod
+    def restored(cls, fields: dict[str, Any], lower: Callable[..., Any] | None) -> Primitive:
+        operands = tuple((role, _restored(operand)) for role, operand in fields["operands"])
+        return replace(cls(**fields), source=_restored(fields["source"]), lower=lower, operands=operands)
+
+
+def _stored(item: Any) -> Any:
+    return (item.layout, item.buffer.array(), item.literal) if isinstance(item, Data) else item
+
+
+def _restored(item: Any) -> Any:
+    return Data(item[0], Constant.stored(item[1]), item[2]) if isinstance(item, tuple) else item

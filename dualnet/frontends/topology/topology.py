@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import inspect
 import itertools
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
@@ -25,6 +26,8 @@ Pair = int | Sequence[int]
 Pad = Pair | Sequence[Sequence[int]]
 """A pair for both sides of the image, or a pair before and a pair after."""
 _OPTIONAL = ("bias", "gamma", "beta", "slopes")
+_FAMILIES = (boxes, layers, pointwise, region_pooling, shaping)
+_LOWERINGS = {name: f for family in _FAMILIES for name, f in vars(family).items() if inspect.getmodule(f) is family}
 
 
 class Common(TypedDict, total=False):
@@ -43,13 +46,20 @@ class Topology:
     Shapes are `(b, f, y, x)`, and weights `(out, in, ky, kx)`.
     """
 
+    __module__ = "dualnet"  # for pickles
+
     def __init__(self) -> None:
         self._primitives: dict[str, Primitive] = {}
 
-    def __copy__(self) -> Topology:
-        twin = Topology()
-        twin._primitives = dict(self._primitives)
-        return twin
+    def __getstate__(self) -> dict[str, Any]:
+        """It also serves `copy.copy`, whose result shares the arrays but gains no later primitive."""
+        return vars(self) | {"_primitives": {id: each.stored() for id, each in self._primitives.items()}}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, _primitives={})
+        for id, stored in state["_primitives"].items():
+            fields = stored if isinstance(stored, dict) else vars(stored)  # the first release stored the record itself
+            self._primitives[id] = Primitive.restored(fields, _LOWERINGS.get(fields["kind"]))
 
     def __repr__(self) -> str:
         return f"<Topology of {len({primitive.id for primitive in self._primitives.values()})} primitives>"
