@@ -128,7 +128,7 @@ def unpack_varints(packed: np.ndarray) -> np.ndarray:
     bounds = np.concatenate([[0], np.flatnonzero(packed < 0x80) + 1])
     starts, lengths = bounds[:-1], np.diff(bounds)
     if bounds[-1] != packed.size or lengths.max(initial=0) > _MAX_VARINT_BYTES:
-        raise Malformed("a number in it has no end")
+        raise ModelError("a number in it has no end")
     numbers = np.zeros(starts.size, np.uint64)
     for index in range(lengths.max(initial=0)):
         longer = lengths > index
