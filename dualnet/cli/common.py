@@ -12,7 +12,7 @@ import numpy as np
 
 from dualnet.backend.discovery import devices
 from dualnet.errors import InputError
-from dualnet.ir.program import Port, describe_ports
+from dualnet.ir.program import Port, describe_ports, initial_state
 from dualnet.network import Network
 from dualnet.options import PRECISIONS, STORAGES
 
@@ -64,7 +64,7 @@ def usable_backends() -> list[str]:
 
 
 def read_feeds(arguments: argparse.Namespace, ports: Mapping[str, Port]) -> dict[str, np.ndarray]:
-    """The arrays in the files that the user named."""
+    """The arrays in the files that the user named. State that they leave out has its first value."""
     feeds: dict[str, np.ndarray] = {}
     unnamed = []
     for argument in arguments.inputs:
@@ -78,6 +78,7 @@ def read_feeds(arguments: argparse.Namespace, ports: Mapping[str, Port]) -> dict
         for key, array in content.items() if isinstance(content, dict) else [(name, content)]:
             if feeds.setdefault(key, array) is not array:
                 raise InputError(f"the input {key!r} is given twice")
+    feeds = {name: x for name, x in initial_state(ports).items() if not ports[name].optional} | feeds
     free = [name for name, port in ports.items() if name not in feeds and not port.optional]
     if len(unnamed) > len(free):
         raise InputError(f"there are more files than inputs; the inputs are {describe_ports(ports)}")

@@ -34,10 +34,16 @@ class Port:
     """A list of tensors of this type and shape."""
     has_default: bool = False
     """An optional input whose value, unless it is fed, is one of the model's constants."""
+    first_value: np.ndarray | None = field(default=None, compare=False, repr=False)
+    """For an input that carries a stream's state from run to run, its value in the first run."""
 
     def __str__(self) -> str:
         dtype = self.layout.dtype if self.layout else "?" if self.dtype is None else DTYPE_NAMES[self.dtype]
         return f"{self.name}: {dtype}[{'...' if self.shape is None else describe_shape(self.shape)}]"
+
+
+def initial_state(ports: Mapping[str, Port]) -> dict[str, np.ndarray]:
+    return {name: port.first_value.copy() for name, port in ports.items() if port.first_value is not None}
 
 
 def describe_ports(ports: Mapping[str, Port]) -> str:

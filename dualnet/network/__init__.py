@@ -16,7 +16,7 @@ from dualnet.backend import Device
 from dualnet.errors import BackendError, CrosscheckError, DualnetError, InputError
 from dualnet.frontends import open_model, read_model
 from dualnet.frontends.source import Source
-from dualnet.ir.program import RANDOM_STATE, Port, describe_ports
+from dualnet.ir.program import RANDOM_STATE, Port, describe_ports, initial_state
 from dualnet.ir.tensor import AnyArray, Tensor
 from dualnet.network.engine import Engine, resolve_auto, warn_of_fallback
 from dualnet.network.explain import Explanation, Recorder
@@ -77,6 +77,11 @@ class Network:
     @property
     def outputs(self) -> Mapping[str, Port]:
         return MappingProxyType(self._program.outputs)
+
+    @property
+    def initial_state(self) -> dict[str, np.ndarray]:
+        """New arrays for the inputs that carry a stream's state, to feed to its first run."""
+        return initial_state(self._program.inputs)
 
     def run(self, feeds: Feeds = None) -> dict[str, np.ndarray]:
         """Each output as an array in logical order."""

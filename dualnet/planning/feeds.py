@@ -28,6 +28,11 @@ def accept(program: Program, feeds: Mapping[str, Any] | None) -> dict[str, Any]:
     live: dict[str, Any] = {}
     for name, port in program.inputs.items():
         data = feeds.get(name)
+        if data is None and not port.optional and port.first_value is not None:
+            raise InputError(
+                f"the input {name!r} was not fed. It is the model's state: feed the network's initial_state to the "
+                f"first run, and the latest output {name + ':next'!r} to each later one"
+            )
         if data is None and not port.optional:
             raise InputError(f"the input {name!r} was not fed; the inputs are {describe_ports(program.inputs)}")
         if data is None:
