@@ -1,5 +1,8 @@
 """Sweeps each op's attributes and opsets against ONNX Runtime. The reference backend shows the lowering alone."""
 
+import math
+from fractions import Fraction
+
 import numpy as np
 import pytest
 
@@ -87,7 +90,36 @@ def test_resize(case):
     target = (floats(1, 1, *size),) if isinstance(size[0], float) else (None, ints(2, 3, *size))
     attributes = {"coordinate_transformation_mode": case["coordinates"], "nearest_mode": case["rounding"], "mode": mode}
     exclude = case["exclude"] * (mode == "cubic")
-    agree(*single("Resize", random((2, 3, 7, 9)), None, *target, exclude_outside=exclude, **attributes))
+    rows = 8 if mode == "nearest" and size[0] == 1 else 7  # the peer's float32 misses the middle one of 7
+    agree(*single("Resize", random((2, 3, rows, 9)), None, *target, exclude_outside=exclude, **attributes))
+
+
+HALF = Fraction(1, 2)
+EXACT_POSITIONS = {
+    "half_pixel": lambda at, before, after: (at + HALF) * before / after - HALF,
+    "half_pixel_symmetric": lambda at, before, after: (at + HALF) * before / after - HALF,
+    "asymmetric": lambda at, before, after: Fraction(at * before, after),
+    "align_corners": lambda at, before, after: Fraction(at * (before - 1), max(after - 1, 1)),
+}
+EXACT_ROUNDINGS = {
+    "round_prefer_floor": lambda at: math.ceil(at - HALF),
+    "round_prefer_ceil": lambda at: math.floor(at + HALF),
+    "floor": math.floor,
+    "ceil": math.ceil,
+}
+
+
+@pytest.mark.parametrize("coordinates", EXACT_POSITIONS)
+@pytest.mark.parametrize("rounding", EXACT_ROUNDINGS)
+def test_nearest_resize_decides_ties_exactly(coordinates, rounding):
+    attributes = {"coordinate_transformation_mode": coordinates, "nearest_mode": rounding}
+    for before, after in [(20, 6), (14, 19), (10, 15), (22, 13), (14, 46), (42, 18), (26, 66), (7, 1), (3000, 4200)]:
+        positions = (EXACT_POSITIONS[coordinates](at, before, after) for at in range(after))
+        want = np.clip([EXACT_ROUNDINGS[rounding](at) for at in positions], 0, before - 1).tolist()
+        x, scale = np.arange(before, dtype=np.float32), floats(after / before)
+        assert run(*single("Resize", x, None, None, ints(after), **attributes))[0].tolist() == want
+        if "prefer" in rounding and int(np.float32(before) * scale[0]) == after:
+            assert run(*single("Resize", x, None, scale, **attributes))[0].tolist() == want
 
 
 @pytest.mark.parametrize("mode", ["nearest", "linear"])

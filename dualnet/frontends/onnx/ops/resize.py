@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from fractions import Fraction
 from typing import Any, Literal
 
 import numpy as np
@@ -36,6 +37,14 @@ _ROUNDINGS: dict[str, Callable[[np.ndarray], np.ndarray]] = {
     "floor": np.floor,
     "ceil": np.ceil,
 }
+_TIE_DECIMALS = 8
+"""Coarser than float64's error in a position, and finer than the distance from a tie to any other position."""
+
+
+def _unrounded(number: float) -> float:
+    """The simple fraction that a file's float32 stands for, if there is one."""
+    fraction = float(Fraction(number).limit_denominator(1000))
+    return fraction if np.float32(fraction) == number else number
 
 
 @dataclass(frozen=True)
@@ -79,10 +88,18 @@ class _Method:
     cubic_a: float = -0.75
     antialias: bool = False
     exclude_outside: bool = False
+    by_scales: bool = True
+
+    def _nearest_positions(self, axis: _Axis) -> np.ndarray:
+        if self.by_scales and self.rounding in ("floor", "ceil"):  # as the frameworks divide by a float32 scale
+            return axis.positions(self.coordinates, F32)
+        scale = _unrounded(axis.scale) if self.by_scales else axis.scale
+        exact = _Axis(axis.source, axis.target, scale, _unrounded(axis.start), _unrounded(axis.end))
+        return exact.positions(self.coordinates, F64).round(_TIE_DECIMALS)
 
     def taps(self, b: Builder, axis: _Axis) -> Taps:
-        if self.mode == "nearest":  # float32 is what decides the ties in the frameworks that models come from
-            nearest = _ROUNDINGS[self.rounding](axis.positions(self.coordinates, F32))
+        if self.mode == "nearest":
+            nearest = _ROUNDINGS[self.rounding](self._nearest_positions(axis))
             return nearest.clip(0, axis.source - 1).astype(I32)[:, None], np.ones((axis.target, 1))
         shrink = min(axis.scale, 1) if self.antialias else 1
         reach = math.ceil((2 if self.mode == "cubic" else 1) / shrink)
@@ -195,7 +212,7 @@ def resize(
         edges = _read_floats(b, region) if region else ()
         require(len(edges) == 2 * len(chosen) and np.isfinite(edges).all(), "its roi needs two numbers for each axis")
         changes = [_Axis(a.source, a.target, a.scale, *edges[i :: len(chosen)]) for i, a in enumerate(changes)]
-    method = _Method(mode, coordinates, nearest_mode, cubic_coeff_a, antialias, exclude_outside)
+    method = _Method(mode, coordinates, nearest_mode, cubic_coeff_a, antialias, exclude_outside, bool(factors))
     y = _resize(b, x, dict(zip(chosen, changes, strict=True)), dict.fromkeys(chosen, method))
     for index, axis in zip(chosen, changes, strict=True):
         if coordinates == "tf_crop_and_resize" and y.size:
