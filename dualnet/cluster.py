@@ -9,7 +9,6 @@ import uuid
 import warnings
 from collections import OrderedDict, deque
 from collections.abc import Iterable, Iterator, Mapping, Sized
-from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
@@ -52,8 +51,8 @@ class ClusterNetwork:
         except ValueError:
             raise InputError("there is no Dask cluster; pass a distributed.Client as client=") from None
         self._key = uuid.uuid4().hex
-        with _sending_data():  # the scheduler keeps a task, whereas scattered data dies with its worker
-            self._recipe = self._client.submit(bytes, recipe, key=f"dualnet-model-{self._key}")
+        # The scheduler keeps a task, whereas scattered data dies with its worker.
+        self._recipe = self._submit(dask.delayed(bytes)(recipe, dask_key_name=f"dualnet-model-{self._key}"))
 
     def map(self, batches: Iterable[Mapping[str, Any]], progress: bool = True) -> Iterator[_Arrays]:
         """Each batch's outputs, in the order of the batches. Few are read ahead, so the stream may be endless."""
@@ -113,7 +112,8 @@ class ClusterNetwork:
         return dask.delayed(_run_batch, pure=False)(self._key, self._recipe, feeds)
 
     def _submit(self, task: Any) -> Any:
-        with _sending_data():
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "Sending large graph")
             return self._client.compute(task)
 
 
@@ -128,13 +128,6 @@ def _recipe(model: Any, options: dict[str, Any]) -> bytes:
     if isinstance(model, Source):
         model = Source(model.whole(), model.path and model.path.absolute())
     return cloudpickle.dumps(partial(Network, model, **{"threads": 1, **options}))
-
-
-@contextmanager
-def _sending_data() -> Iterator[None]:
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "Sending large graph")
-        yield
 
 
 def _snapshot(batch: Mapping[str, Any]) -> dict[str, Any]:

@@ -5,13 +5,13 @@ from __future__ import annotations
 from collections.abc import Sequence
 from contextlib import ExitStack, closing
 from dataclasses import replace
+from typing import Any
 
 from dualnet.check import gaps, reproducer
 from dualnet.check.comparison import Comparison
 from dualnet.check.report import Report
 from dualnet.check.side import Side
 from dualnet.errors import InputError, UnsupportedError
-from dualnet.ir.graph import Graph
 from dualnet.ir.tensor import AnyArray, on_host
 from dualnet.options import Options
 from dualnet.planning.plan import Plan
@@ -29,10 +29,17 @@ def replay(content: bytes, sides: Sequence[Options] | None, options: Options) ->
     wanted = sorted(wanted, key=lambda side: side.backend != facts["backend"])
     inputs: list[AnyArray] = [x for x, constant in zip(saved.inputs, facts["constant"], strict=True) if not constant]
     with ExitStack() as stack:
-        subject, plan = _as_it_failed(replace(wanted[0], precision=facts["precision"]), facts, graph)
-        stack.enter_context(closing(subject))
-        others = [Side(Selector(replace(side, precision=facts["precision"]))) for side in wanted[1:]]
-        comparison = Comparison(subject, stack.enter_context(closing(others[0])) if others else None)
+
+        def open_side(side: Options, **choices: Any) -> Side:
+            return stack.enter_context(closing(Side(Selector(replace(side, precision=facts["precision"], **choices)))))
+
+        try:
+            subject = open_side(wanted[0], storage=facts["storage"], kernels={facts["nodes"][0]: facts["kernel"]})
+            plan = Plan(graph.copy(), subject.selector, rewritten=False)
+        except (InputError, UnsupportedError):  # the report says so if another kernel serves
+            subject = open_side(wanted[0])
+            plan = Plan(graph.copy(), subject.selector, rewritten=False)
+        comparison = Comparison(subject, open_side(wanted[1]) if wanted[1:] else None)
         outputs = [on_host(memory) for memory in comparison.run_plan(plan, inputs, True)]
         report = comparison.report()
     if subject.backend.name == facts["backend"] and all(step.kernel != facts["kernel"] for step in report.steps):
@@ -40,16 +47,3 @@ def replay(content: bytes, sides: Sequence[Options] | None, options: Options) ->
     same = all(map(gaps.identical, outputs, saved.outputs))
     notes.append(f"The result here {'is the same as' if same else 'differs from'} the saved one.")
     return replace(report, notes=tuple(notes), keep_f32=())
-
-
-def _as_it_failed(options: Options, facts: dict[str, str], graph: Graph) -> tuple[Side, Plan]:
-    try:
-        side = Side(Selector(replace(options, storage=facts["storage"], kernels={facts["nodes"][0]: facts["kernel"]})))
-        try:
-            return side, Plan(graph.copy(), side.selector, rewritten=False)
-        except BaseException:
-            side.close()
-            raise
-    except (InputError, UnsupportedError):  # the report says so if another kernel serves
-        side = Side(Selector(options))
-        return side, Plan(graph.copy(), side.selector, rewritten=False)

@@ -28,11 +28,11 @@ def main(argv: Sequence[str] | None = None) -> int:
     words = list(sys.argv[1:] if argv is None else argv)
     parser = argparse.ArgumentParser(prog="dualnet", description="Neural-network inference on CPUs and OpenCL GPUs.")
     parser.add_argument("--version", action="version", version=f"dualnet {__version__}")
-    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    commands = parser.add_subparsers(required=True, dest="command", metavar="COMMAND")
     for name, summary in _COMMANDS.items():
         command = commands.add_parser(name, help=summary, description=f"{summary[0].upper()}{summary[1:]}.")
         if words[:1] == [name]:  # the others need not be imported
-            module = importlib.import_module(f"dualnet.cli.{name}")
+            module = importlib.import_module(f"dualnet.cli.{'steps' if name in ('explain', 'profile') else name}")
             module.add_arguments(command)
             command.set_defaults(run=module.run)
     arguments = parser.parse_args(words)

@@ -6,7 +6,7 @@ import argparse
 import contextlib
 import statistics
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
@@ -14,14 +14,13 @@ import numpy as np
 from tqdm import tqdm
 
 from dualnet.cli.common import add_network_arguments, feeds_or_plausible, open_network, usable_backends
-from dualnet.cli.peers import PEERS
+from dualnet.cli.peers import PEERS, Run
 from dualnet.errors import DualnetError, InputError
 from dualnet.support.cores import default_threads
 from dualnet.support.text import printable, table
 
 _ROUNDS, _MOST_THREADS = 5, 8
 _SETTLE_SECONDS = 0.1  # lets the previous engine's threads stop spinning
-Run = Callable[[], Mapping[str, Any]]
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

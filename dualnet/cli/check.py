@@ -7,17 +7,14 @@ import runpy
 import sys
 from pathlib import Path
 
-from dualnet.backend.discovery import backend_class
 from dualnet.check.report import Report, suffix_of
 from dualnet.check.request import crosscheck, is_reproducer
-from dualnet.cli import common
+from dualnet.cli import FAILED, common
 from dualnet.errors import InputError
 from dualnet.frontends import open_model, read_model
 from dualnet.ops.custom import CustomOp
 from dualnet.options import Options
 from dualnet.support.text import printable
-
-MISMATCH = 1
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -53,20 +50,17 @@ def run(arguments: argparse.Namespace) -> int:
         report = crosscheck(model, feeds, _sides(backend, arguments.against), ("f32", precision), **options)
     print(report.text(every_step=arguments.all))
     _save(report, arguments)
-    return 0 if report.ok else MISMATCH
+    return 0 if report.ok else FAILED
 
 
 def _sides(backend: str | None, against: str | None) -> tuple[str, str]:
     """The side to check against, then the side to check."""
     if backend is None:
-        backend = "opencl" if against is None or (against != "opencl" and _has_opencl()) else "cpu"
+        takes_opencl = against is None or (against != "opencl" and "opencl" in common.usable_backends())
+        backend = "opencl" if takes_opencl else "cpu"
     if against is None:
-        against = "cpu" if backend != "cpu" else "opencl" if _has_opencl() else "reference"
+        against = "cpu" if backend != "cpu" else "opencl" if "opencl" in common.usable_backends() else "reference"
     return against, backend
-
-
-def _has_opencl() -> bool:
-    return any(not device.problem for device in backend_class("opencl").devices())
 
 
 def _save(report: Report, arguments: argparse.Namespace) -> None:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 import zipfile
 from collections.abc import Mapping
+from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
@@ -14,10 +15,9 @@ from dualnet.backend.discovery import devices
 from dualnet.errors import InputError
 from dualnet.ir.program import Port, describe_ports, initial_state
 from dualnet.network import Network
-from dualnet.options import PRECISIONS, STORAGES
+from dualnet.options import PRECISIONS, STORAGES, Options
 
-_OPTIONS = ("backend", "device", "threads", "precision", "storage", "optimize", "strict", "keep_f32", "signature")
-_TUNING_OPTIONS = ("tuning", "tuning_file")
+_OPTIONS = {field.name for field in fields(Options)} - {"custom_ops"}  # which `check` takes as a file
 _FREE_SIZE = 64
 _TOKENS = 100  # every vocabulary has so many
 
@@ -49,8 +49,7 @@ def _number_or_name(text: str) -> int | str:
 
 def network_options(arguments: argparse.Namespace) -> dict[str, Any]:
     """The options that the user gave, as keywords for `Network`."""
-    given = {name: getattr(arguments, name, None) for name in (*_OPTIONS, *_TUNING_OPTIONS)}
-    return {name: value for name, value in given.items() if value is not None}
+    return {name: x for name, x in vars(arguments).items() if name in _OPTIONS and x is not None}
 
 
 def open_network(arguments: argparse.Namespace, **overrides: Any) -> Network:
@@ -116,10 +115,10 @@ def feeds_or_plausible(arguments: argparse.Namespace, ports: Mapping[str, Port])
 def _parse_shape(text: str, ports: Mapping[str, Port]) -> tuple[str, tuple[int, ...]]:
     name, _, sizes = text.rpartition("=")
     name = name or next(iter(ports), "")
-    fields = sizes.replace(",", "x").split("x")
-    if name not in ports or not all(map(str.isdecimal, fields)):
+    numbers = sizes.replace(",", "x").split("x")
+    if name not in ports or not all(map(str.isdecimal, numbers)):
         raise InputError(f"--shape needs NAME=1x3x224x224 for one of the inputs {', '.join(ports)}, not {text!r}")
-    return name, tuple(map(int, fields))
+    return name, tuple(map(int, numbers))
 
 
 def _guess_shape(port: Port, sizes: Mapping[str, int]) -> tuple[int, ...]:

@@ -28,7 +28,7 @@ def run(arguments: argparse.Namespace) -> int:
     path = arguments.output
     if path and path.suffix not in (".npy", ".npz"):
         raise InputError(f"the output file must end in .npy or .npz, but is {path}")
-    with open_network(arguments, crosscheck=arguments.crosscheck) as network:
+    with open_network(arguments) as network:
         if path and path.suffix == ".npy" and len(network.outputs) != 1:
             raise InputError(f"the model has {len(network.outputs)} outputs, so they need a .npz file")
         make_feeds = feeds_or_plausible if arguments.random or arguments.shape else read_feeds

@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
-from typing import ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
@@ -60,6 +60,7 @@ class Op:
     """What a node computes. Subclasses are frozen dataclasses of plain values, and know nothing of devices.
 
     float16 is a storage type: an op may be handed any mix of float16 and float32, and computes in float32 or wider.
+    An op names its operands in `infer` and `reference`, which their open signatures here allow.
     """
 
     moves_data: ClassVar[bool] = False
@@ -67,11 +68,11 @@ class Op:
     takes_halves: ClassVar[bool] = True
     """False where the half precisions must hand it float32 tensors, and leave its results float32."""
 
-    def infer(self, *inputs: Value) -> Type | list[Type]:
+    def infer(self, *inputs: Any, **unused: Any) -> Type | list[Type]:
         """The type of each output. Raises `ModelError` if the inputs do not fit."""
         raise NotImplementedError
 
-    def reference(self, *arrays: np.ndarray) -> np.ndarray | list[np.ndarray]:
+    def reference(self, *arrays: Any, **unused: Any) -> np.ndarray | list[np.ndarray]:
         """The definition, in NumPy. Sums are taken in float64; the caller rounds to the output's type."""
         raise NotImplementedError
 

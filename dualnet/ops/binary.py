@@ -51,8 +51,7 @@ class PackBits(Op):
 
     outside: tuple[bool, ...] = (False,)
 
-    def infer(self, *inputs: Value) -> Type:
-        x, *bounds = inputs
+    def infer(self, x: Value, *bounds: Value) -> Type:
         if x.rank != 4 or compute_dtype(x.dtype) != F32:
             raise ModelError(f"only a float image of four axes can be packed, not {x}")
         planes = len(self.outside)
@@ -71,15 +70,14 @@ class UnpackBits(Op):
 
     features: int
 
-    def infer(self, *inputs: Value) -> Type:
-        (words,) = inputs
+    def infer(self, words: Value) -> Type:
         _check_words(words, "packed bits")
         if not 0 <= self.features <= words.shape[1] * WORD_BITS:
             raise ModelError(f"{words.shape[1]} words do not hold {self.features} bits")
         return Type((words.shape[0], self.features, *words.shape[2:]), BOOL)
 
-    def reference(self, *arrays: np.ndarray) -> np.ndarray:
-        return unpack_bits(arrays[0], 1, self.features)
+    def reference(self, x: np.ndarray) -> np.ndarray:
+        return unpack_bits(x, 1, self.features)
 
 
 @dataclass(frozen=True)
@@ -93,8 +91,8 @@ class PoolBits(Op):
         _check_words(inputs[0], "packed bits")
         return Pool("max", self.window, self.size).infer(*inputs)
 
-    def reference(self, *arrays: np.ndarray) -> np.ndarray:
-        return np.bitwise_or.reduce([cells for _, cells in self.window.taps(arrays[0], self.size, 0)])
+    def reference(self, x: np.ndarray) -> np.ndarray:
+        return np.bitwise_or.reduce([cells for _, cells in self.window.taps(x, self.size, 0)])
 
 
 @dataclass(frozen=True)
@@ -110,8 +108,7 @@ class BinaryConv(Op):
     pad_value: int = 0
     planes: int = 1
 
-    def infer(self, *inputs: Value) -> Type:
-        words, weights = inputs
+    def infer(self, words: Value, weights: Value) -> Type:
         _check_words(words, "the input")
         _check_words(weights, "the weights")
         self.window.validate(words.shape)
@@ -126,8 +123,7 @@ class BinaryConv(Op):
             raise ModelError(f"a sum of {self.terms()} signs is not exact in float32")
         return Type((words.shape[0], weights.shape[0], *self.window.positions(words.shape[2:])), F32)
 
-    def reference(self, *arrays: np.ndarray) -> np.ndarray:
-        words, weights = arrays
+    def reference(self, words: np.ndarray, weights: np.ndarray) -> np.ndarray:
         batch, _, *image = words.shape
         grouped = words.reshape(batch, self.groups, word_count(self.depth), self.planes, *image)
         x = 2 * unpack_bits(grouped, 2, self.depth).sum(3, np.int8) - self.planes
@@ -154,15 +150,13 @@ class BinaryConvToBits(Op):
 
     conv: BinaryConv
 
-    def infer(self, *inputs: Value) -> Type:
-        words, weights, thresholds = inputs
+    def infer(self, words: Value, weights: Value, thresholds: Value) -> Type:
         batch, features, *image = self.conv.infer(words, weights).shape
         if thresholds.dtype != I32 or thresholds.shape[1:] != (features,):
             raise ModelError(f"each plane needs {features} int32 thresholds, but they are {thresholds}")
         return Type((batch, word_count(features) * thresholds.shape[0], *image), U32)
 
-    def reference(self, *arrays: np.ndarray) -> np.ndarray:
-        words, weights, thresholds = arrays
+    def reference(self, words: np.ndarray, weights: np.ndarray, thresholds: np.ndarray) -> np.ndarray:
         return _pack_planes(self.conv.reference(words, weights)[:, :, None] >= thresholds.T[:, :, None, None])
 
     def flops(self, inputs: Sequence[Value], outputs: Sequence[Value]) -> int:

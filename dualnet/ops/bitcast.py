@@ -17,14 +17,13 @@ class BitCast(Op):
     dtype: np.dtype
     takes_halves = False
 
-    def infer(self, *inputs: Value) -> Type:
-        (x,) = inputs
+    def infer(self, x: Value) -> Type:
         if x.dtype.itemsize != self.dtype.itemsize:
             raise ModelError(f"cannot read the bits of {x.dtype} as {self.dtype}: their widths differ")
         return Type(x.shape, self.dtype)
 
-    def reference(self, *arrays: np.ndarray) -> np.ndarray:
-        return arrays[0] != 0 if self.dtype.kind == "b" else arrays[0].view(self.dtype)
+    def reference(self, x: np.ndarray) -> np.ndarray:
+        return x != 0 if self.dtype.kind == "b" else x.view(self.dtype)
 
     def exact(self, *arrays: np.ndarray) -> np.ndarray:
         return self.reference(*arrays)

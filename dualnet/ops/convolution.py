@@ -50,8 +50,7 @@ class Conv(Op):
     direct: bool = False
     """Exact zeros and ties matter downstream, so a kernel must sum the plain products: no Winograd."""
 
-    def infer(self, *inputs: Value) -> Type:
-        x, weights = inputs
+    def infer(self, x: Value, weights: Value) -> Type:
         _check_operands(x, weights, self.window, self.groups)
         return Type((x.shape[0], weights.shape[0], *self.window.positions(x.shape[2:])), x.dtype)
 
@@ -81,8 +80,7 @@ class ConvTranspose(Op):
     size: Shape
     groups: int = 1
 
-    def infer(self, *inputs: Value) -> Type:
-        x, weights = inputs
+    def infer(self, x: Value, weights: Value) -> Type:
         _check_operands(x, weights, self.window, self.groups)
         if len(self.size) != self.window.rank or min(self.size) < 1:
             raise ModelError(f"the output size must be {self.window.rank} positive numbers, but is {self.size}")

@@ -40,8 +40,7 @@ def _fused(op: Fused, b: Builder, *inputs: Value) -> Value:
 
 
 @decompose.register
-def _pad(op: Pad, b: Builder, *inputs: Value) -> Value:
-    (x,) = inputs
+def _pad(op: Pad, b: Builder, x: Value) -> Value:
     fill = b.constant(op.value, x.dtype)
     for axis in reversed(range(x.rank)):
         shapes = [(*x.shape[:axis], side[axis], *x.shape[axis + 1 :]) for side in (op.before, op.after)]
@@ -50,8 +49,7 @@ def _pad(op: Pad, b: Builder, *inputs: Value) -> Value:
 
 
 @decompose.register
-def _attention(op: Attention, b: Builder, *inputs: Value) -> Value:
-    queries, keys, values, *mask = inputs
+def _attention(op: Attention, b: Builder, queries: Value, keys: Value, values: Value, *mask: Value) -> Value:
     scores = b.add(MatMul(), queries, keys)
     scores = scores if op.scale == 1 else b.map("mul", scores, op.scale)
     weights = b.add(Softmax(3), b.map("add", scores, mask[0]) if mask else scores)
@@ -61,8 +59,7 @@ def _attention(op: Attention, b: Builder, *inputs: Value) -> Value:
 
 
 @decompose.register
-def _conv(op: Conv, b: Builder, *inputs: Value) -> Value | None:
-    x, weights = inputs
+def _conv(op: Conv, b: Builder, x: Value, weights: Value) -> Value | None:
     if op.window.rank == 1:
         flat = b.add(Conv(op.window.along(None, 0), op.groups), b.unsqueeze(x, 2), b.unsqueeze(weights, 2))
         return b.squeeze(flat, 2)
@@ -87,9 +84,8 @@ def _plane_by_plane(op: Conv, b: Builder, x: Value, weights: Value) -> Value:
 
 
 @decompose.register
-def _conv_transpose(op: ConvTranspose, b: Builder, *inputs: Value) -> Value:
+def _conv_transpose(op: ConvTranspose, b: Builder, x: Value, weights: Value) -> Value:
     """One ordinary convolution computes every phase of the stride as channels, which are then interleaved."""
-    x, weights = inputs
     window, features, rank = op.window, weights.shape[0], op.window.rank
     taps = tuple(map(ceil_div, window.span, window.stride))
     for axis in range(rank):
@@ -123,8 +119,7 @@ def _split_phases(op: ConvTranspose, b: Builder, weights: Value, axis: int, taps
 
 
 @decompose.register
-def _pool(op: Pool, b: Builder, *inputs: Value) -> Value | None:
-    (x,) = inputs
+def _pool(op: Pool, b: Builder, x: Value) -> Value | None:
     if x.dtype.kind != "f" and x.dtype.itemsize <= 2:  # float32 holds these exactly
         return b.cast(b.add(op, b.cast(x, F32)), x.dtype)
     if op.window.rank == 2:
@@ -145,9 +140,8 @@ def _top_k(op: TopK, b: Builder, *inputs: Value) -> list[Value] | None:
 
 
 @decompose.register
-def _cumulative(op: Cumulative, b: Builder, *inputs: Value) -> Value:
+def _cumulative(op: Cumulative, b: Builder, x: Value) -> Value:
     """Each round doubles how far back the totals reach."""
-    (x,) = inputs
     totals, size, is_sum = b.widen(x), x.shape[op.axis], op.mode == "sum"
     for power in range(max(size - 1, 0).bit_length()):
         shift = [(axis == op.axis) << power for axis in range(x.rank)]
@@ -157,9 +151,8 @@ def _cumulative(op: Cumulative, b: Builder, *inputs: Value) -> Value:
 
 
 @decompose.register
-def _scatter(op: Scatter, b: Builder, *inputs: Value) -> Value | None:
+def _scatter(op: Scatter, b: Builder, data: Value, rows: Value, updates: Value) -> Value | None:
     """Where the rows are known, each result is a copy of one row of the data or of the updates."""
-    data, rows, updates = inputs
     if op.mode != "none" or not rows.constant or not data.size:
         return None
     numbers, count = np.arange(data.shape[0] + rows.size), data.shape[0]
@@ -168,9 +161,8 @@ def _scatter(op: Scatter, b: Builder, *inputs: Value) -> Value | None:
 
 
 @decompose.register
-def _fourier(op: Fourier, b: Builder, *inputs: Value) -> Value | None:
+def _fourier(op: Fourier, b: Builder, x: Value) -> Value | None:
     """A short transform is a product with the transforms of the unit vectors."""
-    (x,) = inputs
     length = x.shape[op.axis]
     if length > _LONGEST_AS_PRODUCT or x.dtype != F32:
         return None
@@ -204,21 +196,20 @@ def _pack_bits(op: PackBits, b: Builder, *inputs: Value) -> Value:
 
 
 @decompose.register
-def _unpack_bits(op: UnpackBits, b: Builder, *inputs: Value) -> Value:
-    batch, _, *image = inputs[0].shape
+def _unpack_bits(op: UnpackBits, b: Builder, words: Value) -> Value:
+    batch, _, *image = words.shape
     masks = b.constant(1 << np.arange(WORD_BITS, dtype=U32)[:, None, None])
-    bits = b.map(lambda word, mask: call("ne", word & mask, 0), b.unsqueeze(inputs[0], 2), masks)
+    bits = b.map(lambda word, mask: call("ne", word & mask, 0), b.unsqueeze(words, 2), masks)
     return b.narrow(b.reshape(bits, (batch, -1, *image)), 1, 0, op.features)
 
 
 @decompose.register
-def _binary_conv(op: BinaryConv, b: Builder, *inputs: Value) -> Value:
+def _binary_conv(op: BinaryConv, b: Builder, words: Value, weights: Value) -> Value:
     """A float convolution, which serves weights that are not constant."""
 
     def signs(words: Value) -> Value:
         return b.map(lambda bit: where(bit, 1.0, -1.0), b.add(UnpackBits(op.depth), words))
 
-    words, weights = inputs
     batch, _, *image = words.shape
     rows = b.reshape(words, (batch * op.groups, -1, op.planes, math.prod(image)))
     x = b.reshape(b.reduce(signs(rows), "sum", [2] * (op.planes > 1)), (batch, -1, *image))
@@ -227,7 +218,6 @@ def _binary_conv(op: BinaryConv, b: Builder, *inputs: Value) -> Value:
 
 
 @decompose.register
-def _binary_conv_to_bits(op: BinaryConvToBits, b: Builder, *inputs: Value) -> Value:
-    words, weights, thresholds = inputs
+def _binary_conv_to_bits(op: BinaryConvToBits, b: Builder, words: Value, weights: Value, thresholds: Value) -> Value:
     low, high = b.cast(thresholds, F32), b.constant(np.full(thresholds.shape, np.inf, F32))
     return b.add(PackBits((False,) * thresholds.shape[0]), b.add(op.conv, words, weights), low, high)

@@ -15,11 +15,10 @@ from dualnet.ir.graph import Op, Type, Value
 class Determinant(Op):
     """Of each square matrix in (..., n, n)."""
 
-    def infer(self, *inputs: Value) -> Type:
-        (x,) = inputs
+    def infer(self, x: Value) -> Type:
         if x.rank < 2 or x.shape[-1] != x.shape[-2] or x.dtype.kind != "f":
             raise ModelError(f"a determinant needs square matrices of floats, not {x}")
         return Type(x.shape[:-2], x.dtype)
 
-    def reference(self, *arrays: np.ndarray) -> np.ndarray:
-        return np.linalg.det(arrays[0].astype(F64))
+    def reference(self, x: np.ndarray) -> np.ndarray:
+        return np.linalg.det(x.astype(F64))

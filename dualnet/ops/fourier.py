@@ -19,14 +19,13 @@ class Fourier(AxisOp):
     inverse: bool = False
     takes_halves = False
 
-    def infer(self, *inputs: Value) -> Type:
-        (x,) = inputs
+    def infer(self, x: Value) -> Type:
         self.check(x, "f")
         if x.shape[-1] != 2 or self.axis == x.rank - 1 or not x.shape[self.axis]:
             raise ModelError(f"{x} holds no complex numbers along axis {self.axis}")
         return Type(x.shape, x.dtype)
 
-    def reference(self, *arrays: np.ndarray) -> np.ndarray:
-        x = arrays[0].astype(F64)
+    def reference(self, x: np.ndarray) -> np.ndarray:
+        x = x.astype(F64)
         result = (np.fft.ifft if self.inverse else np.fft.fft)(x[..., 0] + 1j * x[..., 1], axis=self.axis)
         return np.stack([result.real, result.imag], -1)

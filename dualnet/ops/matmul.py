@@ -18,20 +18,18 @@ from dualnet.ops.reduction import Softmax
 class MatMul(Op):
     """(..., m, k) times (..., k, n), with the leading axes broadcast. A fully connected layer has a constant (k, n)."""
 
-    def infer(self, *inputs: Value) -> Type:
-        a, b = inputs
+    def infer(self, a: Value, b: Value) -> Type:
         if a.rank < 2 or b.rank < 2 or a.shape[-1] != b.shape[-2]:
             raise ModelError(f"cannot multiply the matrices {a} and {b}: the inner sizes must agree")
         if compute_dtype(a.dtype) != compute_dtype(b.dtype) or a.dtype.kind == "b":
             raise ModelError(f"cannot multiply {a.dtype} by {b.dtype} matrices")
         return Type((*broadcast_shapes([a.shape[:-2], b.shape[:-2]]), a.shape[-2], b.shape[-1]), a.dtype)
 
-    def reference(self, *arrays: np.ndarray) -> np.ndarray:
-        a, b = arrays
+    def reference(self, a: np.ndarray, b: np.ndarray) -> np.ndarray:
         if a.dtype.kind == "f":
             return a.astype(F64) @ b.astype(F64)
         # NumPy's integer product is a slow plain loop, and float64 is exact while sums stay below 2**53.
-        largest = [float(np.abs(matrix.astype(F64)).max(initial=0)) for matrix in arrays]
+        largest = [float(np.abs(matrix.astype(F64)).max(initial=0)) for matrix in (a, b)]
         if largest[0] * largest[1] * a.shape[-1] < 2**53:
             return (a.astype(F64) @ b.astype(F64)).astype(np.int64).astype(a.dtype)
         return a @ b
@@ -55,10 +53,10 @@ class Attention(Op):
     scale: float = 1.0
     zero_masked_rows: bool = False
 
-    def infer(self, *inputs: Value) -> Type:
-        queries, keys, values, *mask = inputs
-        if any(x.rank != 4 or x.shape[:2] != queries.shape[:2] or x.dtype.kind != "f" for x in inputs[:3]):
-            raise ModelError(f"attention needs floats of four axes with the same batch and heads, not {inputs[:3]}")
+    def infer(self, queries: Value, keys: Value, values: Value, *mask: Value) -> Type:
+        inputs = queries, keys, values
+        if any(x.rank != 4 or x.shape[:2] != queries.shape[:2] or x.dtype.kind != "f" for x in inputs):
+            raise ModelError(f"attention needs floats of four axes with the same batch and heads, not {inputs}")
         scores = (*queries.shape[:3], keys.shape[3])
         if queries.shape[3] != keys.shape[2] or keys.shape[3] != values.shape[2]:
             raise ModelError(f"queries {queries}, keys {keys} and values {values} do not fit together")

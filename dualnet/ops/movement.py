@@ -32,28 +32,26 @@ class ViewOp(Op):
 class Reshape(ViewOp):
     shape: Shape
 
-    def infer(self, *inputs: Value) -> Type:
-        (x,) = inputs
+    def infer(self, x: Value) -> Type:
         if min(self.shape, default=0) < 0 or math.prod(self.shape) != x.size:
             raise ModelError(f"cannot reshape {describe_shape(x.shape)} into {describe_shape(self.shape)}")
         return Type(self.shape, x.dtype)
 
-    def reference(self, *arrays: np.ndarray) -> np.ndarray:
-        return arrays[0].reshape(self.shape)
+    def reference(self, x: np.ndarray) -> np.ndarray:
+        return x.reshape(self.shape)
 
 
 @dataclass(frozen=True)
 class Transpose(ViewOp):
     order: tuple[int, ...]
 
-    def infer(self, *inputs: Value) -> Type:
-        (x,) = inputs
+    def infer(self, x: Value) -> Type:
         if sorted(self.order) != list(range(x.rank)):
             raise ModelError(f"{self.order} is not an order of the {x.rank} axes of {x}")
         return Type(tuple(x.shape[axis] for axis in self.order), x.dtype)
 
-    def reference(self, *arrays: np.ndarray) -> np.ndarray:
-        return arrays[0].transpose(self.order)
+    def reference(self, x: np.ndarray) -> np.ndarray:
+        return x.transpose(self.order)
 
     @property
     def inverse(self) -> tuple[int, ...]:
@@ -68,8 +66,7 @@ class Slice(ViewOp):
     steps: tuple[int, ...]
     shape: Shape
 
-    def infer(self, *inputs: Value) -> Type:
-        (x,) = inputs
+    def infer(self, x: Value) -> Type:
         if not len(self.starts) == len(self.steps) == len(self.shape) == x.rank:
             raise ModelError(f"a slice of {x} needs {x.rank} starts, steps and sizes")
         for start, step, count, size in zip(self.starts, self.steps, self.shape, x.shape, strict=True):
@@ -77,10 +74,8 @@ class Slice(ViewOp):
                 raise ModelError(f"{describe_shape(self.shape)} elements from {self.starts} leave the input {x}")
         return Type(self.shape, x.dtype)
 
-    def reference(self, *arrays: np.ndarray) -> np.ndarray:
-        from_start = last_axes(
-            arrays[0], (slice(a, None, step) for a, step in zip(self.starts, self.steps, strict=True))
-        )
+    def reference(self, x: np.ndarray) -> np.ndarray:
+        from_start = last_axes(x, (slice(a, None, step) for a, step in zip(self.starts, self.steps, strict=True)))
         return last_axes(from_start, map(slice, self.shape))
 
 
@@ -88,14 +83,13 @@ class Slice(ViewOp):
 class Broadcast(ViewOp):
     shape: Shape
 
-    def infer(self, *inputs: Value) -> Type:
-        (x,) = inputs
+    def infer(self, x: Value) -> Type:
         if min(self.shape, default=0) < 0 or broadcast_shapes([x.shape, self.shape]) != self.shape:
             raise ModelError(f"cannot broadcast {x} to {describe_shape(self.shape)}")
         return Type(self.shape, x.dtype)
 
-    def reference(self, *arrays: np.ndarray) -> np.ndarray:
-        return np.broadcast_to(arrays[0], self.shape)
+    def reference(self, x: np.ndarray) -> np.ndarray:
+        return np.broadcast_to(x, self.shape)
 
 
 @dataclass(frozen=True)
@@ -126,14 +120,13 @@ class Pad(Op):
     value: float = 0
     moves_data = True
 
-    def infer(self, *inputs: Value) -> Type:
-        (x,) = inputs
+    def infer(self, x: Value) -> Type:
         if not len(self.before) == len(self.after) == x.rank or min(self.before + self.after, default=0) < 0:
             raise ModelError(f"{x} needs {x.rank} pads of 0 or more a side, but got {self.before} and {self.after}")
         return Type(tuple(map(sum, zip(x.shape, self.before, self.after, strict=True))), x.dtype)
 
-    def reference(self, *arrays: np.ndarray) -> np.ndarray:
-        return np.pad(arrays[0], list(zip(self.before, self.after, strict=True)), constant_values=self.value)
+    def reference(self, x: np.ndarray) -> np.ndarray:
+        return np.pad(x, list(zip(self.before, self.after, strict=True)), constant_values=self.value)
 
 
 def out_of_range(size: int) -> InputError:
@@ -147,14 +140,12 @@ class Gather(Op):
     axis: int
     moves_data = True
 
-    def infer(self, *inputs: Value) -> Type:
-        data, indices = inputs
+    def infer(self, data: Value, indices: Value) -> Type:
         if indices.dtype.kind != "i" or not 0 <= self.axis < data.rank:
             raise ModelError(f"cannot gather along axis {self.axis} of {data} with indices {indices}")
         return Type((*data.shape[: self.axis], *indices.shape, *data.shape[self.axis + 1 :]), data.dtype)
 
-    def reference(self, *arrays: np.ndarray) -> np.ndarray:
-        data, indices = arrays
+    def reference(self, data: np.ndarray, indices: np.ndarray) -> np.ndarray:
         size = data.shape[self.axis]
         if indices.size and not -size <= int(indices.min()) <= int(indices.max()) < size:
             raise out_of_range(size)

@@ -19,16 +19,14 @@ class TopK(AxisOp):
     k: int
     largest: bool = True
 
-    def infer(self, *inputs: Value) -> list[Type]:
-        (x,) = inputs
+    def infer(self, x: Value) -> list[Type]:
         self.check(x, "fiu")
         if not 0 <= self.k <= x.shape[self.axis]:
             raise ModelError(f"cannot take {self.k} elements along axis {self.axis} of {x}")
         shape = (*x.shape[: self.axis], self.k, *x.shape[self.axis + 1 :])
         return [Type(shape, x.dtype), Type(shape, I64)]
 
-    def reference(self, *arrays: np.ndarray) -> list[np.ndarray]:
-        (x,) = arrays
+    def reference(self, x: np.ndarray) -> list[np.ndarray]:
         if self.largest:  # sorting backward keeps ties in order, and unlike negation suits every type
             backward = np.argsort(np.flip(x, self.axis), self.axis, kind="stable")
             order = x.shape[self.axis] - 1 - np.flip(backward, self.axis)
@@ -47,15 +45,13 @@ class Cumulative(AxisOp):
 
     mode: str
 
-    def infer(self, *inputs: Value) -> Type:
-        (x,) = inputs
+    def infer(self, x: Value) -> Type:
         if self.mode not in ("sum", "prod"):
             raise ModelError(f"unknown running total {self.mode!r}")
         self.check(x, "fiu")
         return Type(x.shape, x.dtype)
 
-    def reference(self, *arrays: np.ndarray) -> np.ndarray:
-        (x,) = arrays
+    def reference(self, x: np.ndarray) -> np.ndarray:
         return (np.cumsum if self.mode == "sum" else np.cumprod)(x, self.axis, F64 if x.dtype.kind == "f" else x.dtype)
 
     @property

@@ -31,8 +31,7 @@ class Pool(Op):
     window: Window
     size: Shape
 
-    def infer(self, *inputs: Value) -> Type:
-        (x,) = inputs
+    def infer(self, x: Value) -> Type:
         self.window.validate(x.shape)
         if self.mode not in POOL_MODES or (self.mode != "max" and x.dtype.kind != "f"):
             raise ModelError(f"cannot pool {x.dtype} values in mode {self.mode!r}")
@@ -40,8 +39,7 @@ class Pool(Op):
             raise ModelError(f"the output size must be {self.window.rank} numbers of 0 or more, but is {self.size}")
         return Type((*x.shape[:2], *self.size), x.dtype)
 
-    def reference(self, *arrays: np.ndarray) -> np.ndarray:
-        (x,) = arrays
+    def reference(self, x: np.ndarray) -> np.ndarray:
         shape = (*x.shape[:2], *self.size)
         if self.mode == "max":
             best = np.full(shape, lowest(x.dtype), x.dtype)
@@ -77,8 +75,7 @@ class Resample(Op):
     columns. `out[y, x] = sum(row_weights[y, i] * column_weights[x, j] * in[rows[y, i], columns[x, j]])`.
     """
 
-    def infer(self, *inputs: Value) -> Type:
-        x, rows, row_weights, columns, column_weights = inputs
+    def infer(self, x: Value, rows: Value, row_weights: Value, columns: Value, column_weights: Value) -> Type:
         if x.rank != 4 or x.dtype.kind != "f":
             raise ModelError(f"resampling needs a float image of four axes, not {x}")
         for indices, weights, size in ((rows, row_weights, x.shape[2]), (columns, column_weights, x.shape[3])):
@@ -91,8 +88,9 @@ class Resample(Op):
                 raise ModelError(f"a resampling index leaves the input {x}")
         return Type((*x.shape[:2], rows.shape[0], columns.shape[0]), x.dtype)
 
-    def reference(self, *arrays: np.ndarray) -> np.ndarray:
-        x, rows, row_weights, columns, column_weights = arrays
+    def reference(
+        self, x: np.ndarray, rows: np.ndarray, row_weights: np.ndarray, columns: np.ndarray, column_weights: np.ndarray
+    ) -> np.ndarray:
         tall = (x.astype(F64)[:, :, rows] * row_weights[:, :, None]).sum(3)
         return (tall[..., columns] * column_weights).sum(-1)
 

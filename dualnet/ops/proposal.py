@@ -8,7 +8,7 @@ from functools import partial
 import numpy as np
 
 from dualnet.errors import ModelError
-from dualnet.ir.expr import F32, compute_dtype
+from dualnet.ir.expr import F16, F32
 from dualnet.ir.graph import Op, Type, Value
 from dualnet.ops.suppression import suppress
 
@@ -28,9 +28,8 @@ class SelectBoxes(Op):
     count: int
     threshold: float
 
-    def infer(self, *inputs: Value) -> Type:
-        scores, boxes = inputs
-        if scores.rank != 2 or boxes.shape != (*scores.shape, 4) or any(compute_dtype(x.dtype) != F32 for x in inputs):
+    def infer(self, scores: Value, boxes: Value) -> Type:
+        if scores.rank != 2 or boxes.shape != (*scores.shape, 4) or {scores.dtype, boxes.dtype} - {F16, F32}:
             raise ModelError(f"cannot choose among the boxes {boxes} by the scores {scores}")
         return Type((scores.shape[0], self.count, 5), boxes.dtype)
 

@@ -24,6 +24,11 @@ class AxisOp(Op):
         if x.dtype.kind not in kinds:
             raise ModelError(f"{self.label} does not take {x.dtype} values")
 
+    def infer(self, x: Value) -> Type | list[Type]:
+        """Floats keep their shape, unless an op says otherwise."""
+        self.check(x, "f")
+        return Type(x.shape, x.dtype)
+
     def reduced(self, x: Value) -> Shape:
         return (*x.shape[: self.axis], 1, *x.shape[self.axis + 1 :])
 
@@ -37,15 +42,13 @@ class Reduce(AxisOp):
 
     mode: str
 
-    def infer(self, *inputs: Value) -> Type:
-        (x,) = inputs
+    def infer(self, x: Value) -> Type:
         if self.mode not in REDUCE_MODES:
             raise ModelError(f"unknown reduction {self.mode!r}")
         self.check(x, "fiub" if self.mode in ("max", "min") else "fiu")
         return Type(self.reduced(x), x.dtype)
 
-    def reference(self, *arrays: np.ndarray) -> np.ndarray:
-        (x,) = arrays
+    def reference(self, x: np.ndarray) -> np.ndarray:
         if self.mode == "max":
             return x.max(self.axis, keepdims=True, initial=lowest(x.dtype))
         if self.mode == "min":
@@ -67,26 +70,20 @@ class ArgReduce(AxisOp):
 
     mode: str
 
-    def infer(self, *inputs: Value) -> Type:
-        (x,) = inputs
+    def infer(self, x: Value) -> Type:
         self.check(x, "fiub")
         if self.mode not in ("max", "min") or not x.shape[self.axis]:
             raise ModelError(f"cannot find the index of the {self.mode} along axis {self.axis} of {x}")
         return Type(self.reduced(x), I64)
 
-    def reference(self, *arrays: np.ndarray) -> np.ndarray:
-        return (np.argmax if self.mode == "max" else np.argmin)(arrays[0], self.axis, keepdims=True)
+    def reference(self, x: np.ndarray) -> np.ndarray:
+        return (np.argmax if self.mode == "max" else np.argmin)(x, self.axis, keepdims=True)
 
 
 @dataclass(frozen=True)
 class Softmax(AxisOp):
-    def infer(self, *inputs: Value) -> Type:
-        (x,) = inputs
-        self.check(x, "f")
-        return Type(x.shape, x.dtype)
-
-    def reference(self, *arrays: np.ndarray) -> np.ndarray:
-        x = arrays[0].astype(F64)
+    def reference(self, x: np.ndarray) -> np.ndarray:
+        x = x.astype(F64)
         powers = np.exp(x - x.max(self.axis, keepdims=True))
         return powers / powers.sum(self.axis, keepdims=True)
 
@@ -101,13 +98,8 @@ class Normalize(AxisOp):
     epsilon: float
     centred: bool = True
 
-    def infer(self, *inputs: Value) -> Type:
-        (x,) = inputs
-        self.check(x, "f")
-        return Type(x.shape, x.dtype)
-
-    def reference(self, *arrays: np.ndarray) -> np.ndarray:
-        x = arrays[0].astype(F64)
+    def reference(self, x: np.ndarray) -> np.ndarray:
+        x = x.astype(F64)
         if self.centred:
             x = x - x.mean(self.axis, keepdims=True)
         return x / np.sqrt((x * x).mean(self.axis, keepdims=True) + self.epsilon)

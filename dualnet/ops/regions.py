@@ -26,12 +26,11 @@ class PoolBins(Op):
 
     position_sensitive: bool = False
 
-    def infer(self, *inputs: Value) -> Type:
-        x, images, rows, columns = inputs
+    def infer(self, x: Value, images: Value, rows: Value, columns: Value) -> Type:
         if x.rank != 4 or x.dtype.kind != "f" or not x.size:
             raise ModelError(f"pooling over regions needs a float image of four axes, not {x}")
         edges_fit = all(edges.rank == 3 and edges.shape[::2] == (images.size, 2) for edges in (rows, columns))
-        if images.rank != 1 or not edges_fit or any(table.dtype != I32 for table in inputs[1:]):
+        if images.rank != 1 or not edges_fit or any(table.dtype != I32 for table in (images, rows, columns)):
             raise ModelError(f"the tables {images}, {rows} and {columns} do not describe bins")
         grid = rows.shape[1], columns.shape[1]
         features, left_over = divmod(x.shape[1], grid[0] * grid[1] if self.position_sensitive else 1)
@@ -39,8 +38,7 @@ class PoolBins(Op):
             raise ModelError(f"{x.shape[1]} features do not divide among {grid[0]}x{grid[1]} bins")
         return Type((images.size, features, *grid), x.dtype)
 
-    def reference(self, *arrays: np.ndarray) -> np.ndarray:
-        x, images, rows, columns = arrays
+    def reference(self, x: np.ndarray, images: np.ndarray, rows: np.ndarray, columns: np.ndarray) -> np.ndarray:
         rows, columns, grid = rows.clip(0), columns.clip(0), (rows.shape[1], columns.shape[1])
         bins = grid[0] * grid[1] if self.position_sensitive else 1
         result = np.zeros((len(images), x.shape[1] // bins, *grid))

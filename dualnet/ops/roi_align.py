@@ -29,8 +29,7 @@ class RoiAlign(Op):
     half_pixel: bool
     takes_halves = False
 
-    def infer(self, *inputs: Value) -> Type:
-        x, regions, images = inputs
+    def infer(self, x: Value, regions: Value, images: Value) -> Type:
         if x.rank != 4 or x.dtype.kind != "f" or 0 in x.shape[2:]:
             raise ModelError(f"pooling over regions needs a float image of four axes, not {x}")
         if images.rank != 1 or images.dtype.kind != "i" or regions.shape != (images.size, 4):
@@ -39,8 +38,7 @@ class RoiAlign(Op):
             raise ModelError(f"cannot pool regions into {self.size} bins of {self.samples} samples by {self.mode!r}")
         return Type((images.size, x.shape[1], *self.size), x.dtype)
 
-    def reference(self, *arrays: np.ndarray) -> np.ndarray:
-        x, regions, images = arrays
+    def reference(self, x: np.ndarray, regions: np.ndarray, images: np.ndarray) -> np.ndarray:
         if images.size and not 0 <= images.min() <= images.max() < len(x):
             raise InputError(f"a region's image index is outside the range 0 to {len(x) - 1}")
         result = np.zeros((len(images), x.shape[1], *self.size))

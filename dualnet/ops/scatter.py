@@ -24,8 +24,7 @@ class Scatter(Op):
 
     mode: str
 
-    def infer(self, *inputs: Value) -> Type:
-        data, rows, updates = inputs
+    def infer(self, data: Value, rows: Value, updates: Value) -> Type:
         if self.mode not in SCATTER_MODES or (self.mode == "mean" and data.dtype.kind == "b"):
             raise ModelError(f"cannot scatter {data.dtype} values in mode {self.mode!r}")
         fits = data.rank and rows.rank == 1 and rows.dtype.kind == "i" and updates.shape == rows.shape + data.shape[1:]
@@ -33,8 +32,7 @@ class Scatter(Op):
             raise ModelError(f"cannot scatter {updates} into the rows {rows} of {data}")
         return Type(data.shape, data.dtype)
 
-    def reference(self, *arrays: np.ndarray) -> np.ndarray:
-        data, rows, updates = arrays
+    def reference(self, data: np.ndarray, rows: np.ndarray, updates: np.ndarray) -> np.ndarray:
         if rows.size and not -len(data) <= int(rows.min()) <= int(rows.max()) < len(data):
             raise out_of_range(len(data))
         if self.mode == "none":

@@ -26,17 +26,7 @@ def _cell_centres(grid: tuple[int, ...], offset: float, step: tuple[float, ...])
 
 
 def prior_box(
-    b: Builder,
-    x: Operand,
-    image_size: Any,
-    min_sizes: Any,
-    max_sizes: Any,
-    aspect_ratios: Any,
-    flip: bool,
-    clip: bool,
-    variance: Any,
-    step: Any,
-    offset: float,
+    b: Builder, x: Operand, image_size: Any, clip: bool, variance: Any, step: Any, offset: float, **sizes: Any
 ) -> Value:
     grid, image = x.image().shape[2:], pair("image_size", image_size, 1)
     dtype, variances, steps = x.floats().dtype, reals("variance", variance, positive=True), reals("step", step)
@@ -44,7 +34,7 @@ def prior_box(
         raise ModelError(f"variance needs 1 or 4 numbers, but is {variance!r}")
     if len(steps) not in (1, 2) or not all(0 <= size < math.inf for size in steps):
         raise ModelError(f"step needs one or two numbers of 0 or more, but is {step!r}")
-    sides = np.array(_prior_sides(min_sizes, max_sizes, aspect_ratios, flag("flip", flip)))
+    sides = np.array(_prior_sides(**sizes))
     b.limits.check_tensor((2, *grid, len(sides), 4), F64)
     steps = tuple(given or size / max(n, 1) for given, size, n in zip((steps * 2)[:2], image, grid, strict=True))
     centres = _cell_centres(grid, real("offset", offset), steps)
@@ -58,6 +48,7 @@ def _prior_sides(min_sizes: Any, max_sizes: Any, aspect_ratios: Any, flip: bool)
     smallest, largest = reals("min_sizes", min_sizes, positive=True), reals("max_sizes", max_sizes, positive=True)
     if not smallest or len(largest) not in (0, len(smallest)):
         raise ModelError(f"it needs min_sizes, and no max_sizes or one for each, but has {smallest} and {largest}")
+    flip = flag("flip", flip)
     ratios: list[float] = []
     for ratio in reals("aspect_ratios", aspect_ratios, positive=True):
         if all(abs(ratio - listed) >= _SAME_RATIO for listed in (1, *ratios)):

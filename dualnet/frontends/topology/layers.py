@@ -36,10 +36,10 @@ def _window(size: Shape, stride: Any, pad: Any, dilation: Any = 1) -> Window:
     return Window(size, pair("stride", stride, 1), pair("dilation", dilation, 1), before, after)
 
 
-def _filters(weights: Operand) -> Operand:
+def _window_of(weights: Operand, **sliding: Any) -> Window:
     if len(weights.shape) != 4 or 0 in weights.shape:
         raise weights.misfit("of shape (out, in / groups, ky, kx)")
-    return weights
+    return _window(weights.shape[2:], **sliding)
 
 
 def _output_size(given: Any, leading: Shape) -> Shape:
@@ -52,18 +52,16 @@ def _biased(b: Builder, x: Value, bias: Operand | None) -> Value:
     return b.cast(b.map("add", x, bias.per_feature(b, x)), x.dtype) if bias else x
 
 
-def convolution(
-    b: Builder, x: Operand, weights: Operand, bias: Operand | None, stride: Any, pad: Any, dilation: Any, groups: int
-) -> Value:
+def convolution(b: Builder, x: Operand, weights: Operand, bias: Operand | None, groups: int, **sliding: Any) -> Value:
     image = x.image().floats()
-    op = Conv(_window(_filters(weights).shape[2:], stride, pad, dilation), whole("groups", groups, 1))
+    op = Conv(_window_of(weights, **sliding), whole("groups", groups, 1))
     return _biased(b, b.add(op, image, weights.beside(b, image)), bias)
 
 
 def deconvolution(
-    b: Builder, x: Operand, weights: Operand, bias: Operand | None, stride: Any, pad: Any, groups: int, output_size: Any
+    b: Builder, x: Operand, weights: Operand, bias: Operand | None, groups: int, output_size: Any, **sliding: Any
 ) -> Value:
-    image, window = x.image().floats(), _window(_filters(weights).shape[2:], stride, pad)
+    image, window = x.image().floats(), _window_of(weights, **sliding)
     axes = zip(x.shape[2:], window.stride, window.size, window.before, window.after, strict=True)
     size = tuple((n - 1) * step + k - before - after for n, step, k, before, after in axes)
     if output_size is not None:
@@ -73,18 +71,9 @@ def deconvolution(
 
 
 def binary_convolution(
-    b: Builder,
-    x: Operand,
-    weights: Operand,
-    stride: Any,
-    pad: Any,
-    dilation: Any,
-    groups: int,
-    pad_value: int,
-    dtype: Any,
-    output_size: Any,
+    b: Builder, x: Operand, weights: Operand, groups: int, pad_value: int, dtype: Any, output_size: Any, **sliding: Any
 ) -> Result:
-    window, groups = _window(_filters(weights).shape[2:], stride, pad, dilation), whole("groups", groups, 0) or 1
+    window, groups = _window_of(weights, **sliding), whole("groups", groups, 0) or 1
     if real("pad_value", pad_value) not in (-1, 0, 1):
         raise ModelError(f"pad_value must be -1, 0 or 1, not {pad_value!r}")
     dtype = DTYPES[choice("dtype", dtype_name(dtype), ("f32", "f16"))]

@@ -1,4 +1,4 @@
-"""`dualnet profile`."""
+"""`dualnet explain`, and `dualnet profile`, which also times the steps."""
 
 from __future__ import annotations
 
@@ -11,5 +11,6 @@ add_arguments = add_network_arguments
 
 def run(arguments: argparse.Namespace) -> int:
     with open_network(arguments, crosscheck="off") as network:
-        print(network.profile(feeds_or_plausible(arguments, network.inputs)))
+        show = network.profile if arguments.command == "profile" else network.explain
+        print(show(feeds_or_plausible(arguments, network.inputs)))
     return 0
