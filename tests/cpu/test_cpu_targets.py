@@ -17,7 +17,7 @@ from dualnet_cpu.host.target import probe_target
 from dualnet_cpu.kernels.common.sink import Access, Form, private_sink
 from dualnet_cpu.kernels.common.strips import strip, tile_of
 from dualnet_cpu.kernels.elementwise import map_block
-from dualnet_cpu.kernels.winograd import spread_patches
+from dualnet_cpu.kernels.winograd.patches import spread_patches
 
 GELU = trace(gelu, [F32])
 

@@ -1,4 +1,7 @@
-"""3x3 convolution by Winograd's F(4x4, 3x3): a quarter of the multiplications, for two more passes over memory."""
+"""3x3 convolution by Winograd's F(4x4, 3x3): a quarter of the multiplications, for two more passes over memory.
+
+A patch that `dualnet.backend.winograd` finds too uneven is summed directly by the last pass.
+"""
 
 from __future__ import annotations
 
@@ -9,7 +12,8 @@ from functools import partial
 import numpy as np
 
 from dualnet.backend import WINOGRAD_ROUNDING
-from dualnet.ir.expr import F32
+from dualnet.backend.winograd import INNER_TAPS, MOST_ENERGY_RATIO, channel_gains, corner_points
+from dualnet.ir.expr import F32, I32
 from dualnet.ir.graph import Node
 from dualnet.ops.convolution import Conv
 from dualnet.ops.elementwise import unfuse
@@ -17,7 +21,7 @@ from dualnet.ops.window import is_planar
 from dualnet.schedule import Task
 from dualnet.support.integers import ceil_div
 from dualnet_opencl.codegen.launch import MAX_ELEMENTS, Launch
-from dualnet_opencl.codegen.tensors import PIXELS, Result, temporary
+from dualnet_opencl.codegen.tensors import PIXELS, Result, packed, temporary
 from dualnet_opencl.device.target import Target
 from dualnet_opencl.kernels.products import Extent, Operand, Product, demands, pack_columns
 from dualnet_opencl.kernels.products.tiled import PortableTile, launch_product, portable_tiles
@@ -25,8 +29,11 @@ from dualnet_opencl.kernels.registry import Variant, family
 from dualnet_opencl.kernels.windows import describe_window, over_pixels
 
 _POINTS = 36
-_FILTER_TRANSFORM = np.array([[6, 0, 0], [-4, -4, -4], [-4, 4, -4], [1, 2, 4], [1, -2, 4], [0, 0, 24]]) / 24
+_FILTER_TRANSFORM = np.array([[24, 0, 0], [-4, -4, -4], [-4, 4, -4], [1, 2, 4], [1, -2, 4], [0, 0, 24]]) / 24
 """For the points 0, 1, -1, 2, -2 and infinity."""
+_TAP_PLACES = corner_points(6) | {tap: _POINTS + index for index, tap in enumerate(INNER_TAPS)}
+"""Which of the packed matrices holds each tap."""
+_ADDERS = 16
 _MATRICES = ((0,), (1,), (2,))
 _MIN_CHANNELS = 16
 _PAYING_CHANNELS = 64
@@ -67,8 +74,12 @@ family(Conv, fuses=True, accepts=is_planar, priority=-1)(partial(_offer, paying=
 
 
 def _transform_filters(weights: np.ndarray) -> np.ndarray:
-    both_axes = np.kron(_FILTER_TRANSFORM, _FILTER_TRANSFORM)
-    return (both_axes @ weights.reshape(-1, 9).T).astype(F32).reshape(_POINTS, *weights.shape[:2])
+    both_axes, taps = np.kron(_FILTER_TRANSFORM, _FILTER_TRANSFORM), weights.reshape(-1, 9).T
+    matrices = np.empty((_POINTS + len(INNER_TAPS), taps.shape[1]), F32)
+    with np.errstate(all="ignore"):
+        matrices[:_POINTS] = both_axes @ taps
+    matrices[list(_TAP_PLACES.values())] = taps[list(_TAP_PLACES)]
+    return matrices.reshape(-1, *weights.shape[:2])
 
 
 def _emit(tile: PortableTile, task: Task, target: Target) -> Iterator[Launch]:
@@ -77,21 +88,32 @@ def _emit(tile: PortableTile, task: Task, target: Target) -> Iterator[Launch]:
     x, extent, (batch, features, height, width) = task.inputs[0], _extent(task.node), task.node.output.shape
     patches = (ceil_div(height, 4), ceil_div(width, 4))
     inputs, sums = (temporary((_POINTS, extent.rows, size), F32) for size in (extent.depth, features))
+    uneven = temporary((extent.rows,), I32)
 
     before = Launch("winograd_input", target)
-    before.define(LANES=1)
     before.read("input", x, PIXELS)
     before.write("output", inputs, _MATRICES)
     describe_window(before, op.window, x.shape[2:])
-    yield over_pixels(before, (batch, extent.depth, *patches), 1)
+    before.read("gains", packed(weights.constant, "gains", (extent.depth,), F32, channel_gains), [(0,)])
+    before.write("uneven", uneven, [(0,)])
+    team = min(target.group, max(extent.depth & -extent.depth, 2 * _ADDERS))  # divides the channels, or is a warp
+    before.divisors(team=team, patches_down=patches[0], patches_across=patches[1])
+    before.sizes(patches=extent.rows, channels=extent.depth, adders=min(team, _ADDERS))
+    before.sizes(out_height=height, out_width=width, most_energy_ratio=MOST_ENERGY_RATIO)
+    yield before.over(extent.rows * team)
 
-    filters = pack_columns(weights.constant, "winograd", extent, 4, _transform_filters)
+    with_taps = extent._replace(batch=_POINTS + len(INNER_TAPS))
+    filters = pack_columns(weights.constant, "winograd", with_taps, 4, _transform_filters)
     product = Product(extent, Operand(inputs, _MATRICES), filters, Result(sums), _MATRICES, chunk=4)
     yield from launch_product(product, tile, 1, target)
 
     after = Launch("winograd_output", target)
-    after.define(LANES=1)
+    after.define(LANES=1, TAP_PLACES=", ".join(str(_TAP_PLACES[tap]) for tap in range(9)))
     after.read("input", sums, _MATRICES)
+    after.read("uneven", uneven, [(0,)])
+    after.read("pixels", x, PIXELS)
+    after.read("filters", *filters)
+    describe_window(after, op.window, x.shape[2:])
     after.result(Result.of(task), PIXELS)
-    after.sizes(height=height, width=width)
+    after.sizes(rows=height, columns=width, channels=extent.depth)
     yield over_pixels(after, (batch, features, *patches), 1)
