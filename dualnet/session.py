@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dualnet.backend.discovery import backend_class
 import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -186,11 +187,8 @@ def _network_options(given: Any) -> dict[str, Any]:
 
 
 def _gpus() -> list[int]:
-    return [
-        device.index
-        for device in devices()
-        if device.backend == "opencl" and device.type == "gpu" and not device.problem
-    ]
+    """The best first, so that device 0 is a laptop's discrete GPU, as it is in CUDA."""
+    return [device.index for device in backend_class("opencl").gpus() if not device.problem]
 
 
 def _choose_provider(

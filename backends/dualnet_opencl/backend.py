@@ -57,7 +57,7 @@ class OpenCL(Backend):
 
     @classmethod
     def gpus(cls) -> list[Device]:
-        return devices.list_devices("gpu")
+        return devices.best_first(devices.list_devices("gpu"))
 
     def implements(self, op: Op) -> bool:
         return bool(registry.FAMILIES.serving(op))

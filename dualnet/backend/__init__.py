@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dualnet.errors import BackendError
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -36,6 +37,14 @@ class Device:
 
 class Refusal(UnsupportedError):
     """A backend has no kernel for a node. The message says why."""
+
+
+class KernelFailure(BackendError):
+    """Kernels that were offered did not build or launch. The planner then takes the next that each node is offered."""
+
+    def __init__(self, message: str, steps: Iterable[tuple[Node, Kernel]] = ()) -> None:
+        super().__init__(message)
+        self.kernels = {(node.sources, kernel.name) for node, kernel in steps}
 
 
 class Rounding(NamedTuple):
@@ -112,7 +121,7 @@ class Backend(ABC):
 
     @classmethod
     def gpus(cls) -> list[Device]:
-        """The entries of `devices` that `auto` looks at: GPUs, usable or not, and those that say why none was found."""
+        """The entries of `devices` that `auto` looks at: GPUs, the best first, and those that say why there is none."""
         return [device for device in cls.devices() if device.type in ("gpu", "none")]
 
     @abstractmethod

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
+from dualnet.support.locks import cached_property
 import hashlib
 import math
 import sys
 from collections.abc import Iterable
 from functools import cache as memoized
-from functools import cached_property
 from pathlib import Path
 from typing import Any
 

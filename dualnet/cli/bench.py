@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dualnet.support.progress import progress
 import argparse
 import contextlib
 import statistics
@@ -11,7 +12,6 @@ from functools import partial
 from typing import Any
 
 import numpy as np
-from tqdm import tqdm
 
 from dualnet.cli.common import add_network_arguments, feeds_or_plausible, open_network, usable_backends
 from dualnet.cli.peers import PEERS, Run
@@ -65,7 +65,7 @@ def run(arguments: argparse.Namespace) -> int:
 def _race(engines: Mapping[str, Run], seconds: float) -> str:
     results = {name: engine() for name, engine in engines.items()}
     times: dict[str, list[float]] = {name: [] for name in engines}
-    for turn in tqdm(range(_ROUNDS), "timing", leave=False, disable=None):
+    for turn in progress(range(_ROUNDS), _ROUNDS, "timing"):
         for name in list(engines)[:: -1 if turn % 2 else 1]:
             times[name].append(_median_time(engines[name], seconds / _ROUNDS))
     first = next(iter(engines))

@@ -2,22 +2,23 @@
 
 from __future__ import annotations
 
-import mmap
 import os
 import stat
 import weakref
-from collections.abc import Iterator
-from contextlib import contextmanager
+import zlib
+from collections.abc import Callable
 from pathlib import Path
+from typing import TypeVar
 
 import numpy as np
 
 from dualnet.errors import InputError, ModelError
+from dualnet.support.system import read_into
 
-Content = bytes | mmap.mmap
+T = TypeVar("T")
 _READ_WHOLE = 16 << 20
 """A file of up to so many bytes is read at once."""
-_WINDOW = 8 << 20
+_PIECE = 64 << 10
 
 
 class Source:
@@ -29,53 +30,67 @@ class Source:
     def __str__(self) -> str:
         return "the model" if self.path is None else repr(str(self.path))
 
-    @contextmanager
-    def content(self) -> Iterator[Content]:
-        """All the bytes, to be indexed and sliced inside the block."""
-        yield self._content
+    def around(self, start: int, stop: int) -> tuple[int, bytes]:
+        """Bytes that include the range, and where they begin."""
+        return 0, self._content
 
     def read(self, start: int, stop: int) -> np.ndarray:
         """A range of the bytes. It may be read-only and unaligned."""
         return np.frombuffer(self._content, np.uint8, stop - start, start)
 
     def whole(self) -> bytes:
-        with self.content() as content:
-            return content[:]
+        return self.around(0, self.size)[1]
 
 
 class _LargeFile(Source):
-    """Stays open, so that the file may be renamed, replaced or deleted, and keeps none of its content in memory.
+    """Stays open, so that the file may be renamed, replaced or deleted, and keeps only a checksum of each piece.
 
-    Reads go through short-lived mappings, which unlike a file position are safe among threads and forked processes.
+    Sizes and times can neither prove nor rule out a change, and a mapping would end the process if the file shrank.
     """
 
     def __init__(self, path: Path) -> None:
-        self.path, self._descriptor = path, os.open(path, os.O_RDONLY)
-        weakref.finalize(self, os.close, self._descriptor)
-        self._opened = self._version()
-        self.size = self._opened[0]
+        self.path, self._file = path, path.open("rb", buffering=0)
+        weakref.finalize(self, self._file.close)
+        self.size, self._checksums = _settled(self._file.fileno(), self._survey)
 
-    def _version(self) -> tuple[int, int]:
-        status = os.fstat(self._descriptor)
-        return status.st_size, status.st_mtime_ns
+    def _survey(self) -> tuple[int, list[int]]:
+        piece, size, checksums = memoryview(bytearray(_PIECE)), 0, []
+        while count := read_into(self._file, piece, size):
+            checksums.append(zlib.crc32(piece[:count]))
+            size += count
+        return size, checksums
 
-    def _map(self, start: int, stop: int) -> mmap.mmap:
-        if self._version() != self._opened:
+    def _checked(self, number: int, target: memoryview) -> None:
+        try:
+            count = read_into(self._file, target, number * _PIECE)
+        except OSError as error:
+            raise ModelError(f"{self} can no longer be read: {error.strerror}") from error
+        if count != len(target) or zlib.crc32(target) != self._checksums[number]:
             raise ModelError(f"{self} was overwritten after it was loaded. Load it again")
-        return mmap.mmap(self._descriptor, stop - start, access=mmap.ACCESS_READ, offset=start)
 
-    @contextmanager
-    def content(self) -> Iterator[Content]:
-        with self._map(0, self.size) as mapping:
-            yield mapping
+    def around(self, start: int, stop: int) -> tuple[int, bytes]:
+        first = start - start % _PIECE
+        return first, self.read(first, min(stop + -stop % _PIECE, self.size)).tobytes()
 
     def read(self, start: int, stop: int) -> np.ndarray:
         result = np.empty(stop - start, np.uint8)
-        for base in range(start - start % mmap.ALLOCATIONGRANULARITY, stop, _WINDOW) if result.size else ():
-            first, last = max(base, start), min(base + _WINDOW, stop)
-            with self._map(base, last) as mapping:
-                result[first - start : last - start] = np.frombuffer(mapping, np.uint8, offset=first - base)
+        for base in range(start - start % _PIECE, stop, _PIECE) if result.size else ():
+            end = min(base + _PIECE, self.size)
+            part = result[max(base - start, 0) : end - start]
+            piece = part if len(part) == end - base else np.empty(end - base, np.uint8)
+            self._checked(base // _PIECE, piece.data)
+            if piece is not part:
+                part[:] = piece[max(start - base, 0) :][: len(part)]
         return result
+
+
+def _settled(file: int | Path, read: Callable[[], T]) -> T:
+    """What `read` finds in a file that nobody writes to meanwhile."""
+    before, found = os.stat(file), read()
+    after = os.stat(file)
+    if (before.st_ctime_ns, before.st_size) != (after.st_ctime_ns, after.st_size) and read() != found:
+        raise OSError(0, "it is being written to")
+    return found
 
 
 def is_tflite(source: Source) -> bool:
@@ -87,6 +102,8 @@ def open_source(path: Path) -> Source:
         status = path.stat()
         if not stat.S_ISREG(status.st_mode):
             raise OSError(0, "it is a folder" if stat.S_ISDIR(status.st_mode) else "it is not a regular file")
-        return _LargeFile(path) if status.st_size > _READ_WHOLE else Source(path.read_bytes(), path)
+        if status.st_size > _READ_WHOLE:
+            return _LargeFile(path)
+        return Source(_settled(path, path.read_bytes), path)
     except (OSError, ValueError) as error:
         raise InputError(f"cannot read {str(path)!r}: {getattr(error, 'strerror', error)}") from None

@@ -5,10 +5,11 @@ float16 is a storage type only. It is read as float32, and inside an expression 
 
 from __future__ import annotations
 
+from dualnet.support.locks import cached_property
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import cached_property, lru_cache
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np

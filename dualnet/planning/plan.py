@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+from dualnet.backend import KernelFailure
+from dualnet.support.locks import cached_property
 import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
 
 from dualnet.backend import Backend, Executable, Kernel
 from dualnet.ir.graph import Graph, Node, Value
@@ -45,12 +46,17 @@ class Plan:
             if options.dump_dir is not None:
                 dump(graph, options.dump_dir, f"plan{number}_{index}_{name}")
         self.remarks = tuple(graph.remarks)
-        self.choices = selector.select(graph)
-        options.limits.check("memory", _peak_bytes(graph), "the byte size of the tensors that a plan holds at once")
-        self.stages = []
-        for backend, part in _partition(graph, self.choices, selector.backend):
-            kernels = {node: self.choices[node].kernel for node in part.nodes if node in self.choices}
-            self.stages.append(Stage(backend, part, backend.compile(part, kernels)))
+        while not hasattr(self, "stages"):
+            self.choices = selector.select(graph)
+            options.limits.check("memory", _peak_bytes(graph), "the byte size of the tensors that a plan holds at once")
+            try:
+                self.stages = [self._compile(*part) for part in _partition(graph, self.choices, selector.backend)]
+            except KernelFailure as failure:
+                selector.reject(failure)
+
+    def _compile(self, backend: Backend, part: Graph) -> Stage:
+        kernels = {node: self.choices[node].kernel for node in part.nodes if node in self.choices}
+        return Stage(backend, part, backend.compile(part, kernels))
 
     @cached_property
     def traced(self) -> Graph:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dualnet.backend import KernelFailure
 import contextlib
 from collections import OrderedDict
 from collections.abc import Hashable, Sequence
@@ -65,11 +66,16 @@ class _Remainder:
         self._variants[segment.key] = (segment, *self._variants.get(segment.key, ()))
         self._recent[segment] = None
         if len(self._recent) > MAX_PLANS:
-            oldest, _ = self._recent.popitem(last=False)
-            self._variants[oldest.key] = tuple(other for other in self._variants[oldest.key] if other is not oldest)
-            if not self._variants[oldest.key]:
-                del self._variants[oldest.key]
+            self.drop(next(iter(self._recent)))
         return segment
+
+    def drop(self, segment: _Segment) -> bool:
+        if self._recent.pop(segment, False) is False:
+            return False
+        self._variants[segment.key] = tuple(other for other in self._variants[segment.key] if other is not segment)
+        if not self._variants[segment.key]:
+            del self._variants[segment.key]
+        return True
 
 
 def _signature(data: Any) -> Hashable:
@@ -93,7 +99,13 @@ class Runner:
             trace = segment.trace
             inputs = [pick(live, slot) for slot in trace.inputs]
             last = outermost and trace.rest is None
-            outputs = performer.run_plan(segment.plan, inputs, last) if trace.graph.outputs else ()
+            try:
+                outputs = performer.run_plan(segment.plan, inputs, last) if trace.graph.outputs else ()
+            except KernelFailure as failure:
+                with self.planning:
+                    if remainder.drop(segment):  # or else another thread has met the same failure
+                        self.selector.reject(failure)
+                continue
             live = {name: _resolve(export, outputs, live) for name, export in trace.exports.items()}
             if segment.following is None:
                 return [live[name] for name in program.results]

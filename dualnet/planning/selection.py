@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from dualnet.backend import KernelFailure
+from dualnet.errors import BackendError
 from dataclasses import dataclass, replace
 
 from dualnet.backend import Backend, Kernel, Refusal
@@ -30,6 +32,7 @@ class Selector:
         self.options = options
         self.backend = open_backend(options)
         self._fallbacks: dict[str, Backend] = {}
+        self._failures: dict[tuple[tuple[str, ...], str], str] = {}
         try:
             self._tuner = None if options.tuning == "off" else Tuner(self.backend)
         except InputError:
@@ -57,15 +60,28 @@ class Selector:
         if self._tuner is not None:
             own = [node for node, choice in choices.items() if not choice.moved]
             free = [node for node in own if self.options.kernels.keys().isdisjoint(node.sources)]
-            choices.update((node, Choice(self.backend, kernel)) for node, kernel in self._tuner.choose(free).items())
+            tuned = self._tuner.choose(free).items()
+            choices.update((n, Choice(self.backend, k)) for n, k in tuned if (n.sources, k.name) not in self._failures)
         return choices
+
+    def reject(self, failure: KernelFailure) -> None:
+        """Never choose the failed kernels for their nodes again. Raises the failure where that is no way out."""
+        forced = any(self.options.kernels.get(source) == name for sources, name in failure.kernels for source in sources)
+        if forced or failure.kernels <= self._failures.keys():
+            raise failure
+        self._failures |= dict.fromkeys(failure.kernels, str(failure))
 
     def _kernel(self, backend: Backend, node: Node) -> Kernel:
         if backend.name != "reference" and any(value.size == 0 for value in node.inputs + node.outputs):
             raise Refusal("it has an empty tensor")
         forced = {self.options.kernels[source] for source in node.sources if source in self.options.kernels}
         kernel = next((k for k in backend.kernels(node) if k.name in forced), None) if forced else None
-        return kernel or next(iter(backend.kernels(node)))
+        if kernel is not None:
+            return kernel
+        for kernel in backend.kernels(node):
+            if (failure := self._failures.get((node.sources, kernel.name))) is None:
+                return kernel
+        raise BackendError(failure)
 
     def _move(self, node: Node, reason: str) -> Choice:
         reason = f"{self.backend.name}: {reason}"

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from dualnet.support.system import replacing
+from dualnet.support.progress import progress
 import hashlib
 import json
 import math
@@ -13,7 +15,6 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
-from tqdm import tqdm
 
 from dualnet.backend import Backend, Device, Executable, Kernel
 from dualnet.errors import BackendError, DualnetWarning, InputError, LimitError
@@ -80,9 +81,8 @@ def write_tables(path: Path, tables: Tables) -> None:
     text = json.dumps({"format": FORMAT, "version": VERSION, "devices": tables}, indent=1, sort_keys=True)
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=path.parent) as folder:
-            Path(folder, path.name).write_text(text + "\n", encoding="utf-8")
-            os.replace(Path(folder, path.name), path)
+        with replacing(path) as draft:
+            draft.write_text(text + "\n", encoding="utf-8")
     except OSError as error:
         raise InputError(f"the tuning file {path} cannot be written: {error.strerror}") from None
 
@@ -123,7 +123,7 @@ class Tuner:
         """The heaviest nodes go first, in case time runs out. Each result is saved at once, in case of Ctrl-C."""
         deadline = time.monotonic() + self._seconds_left
         queue = sorted(missing.items(), key=lambda pair: -pair[1].op.flops(pair[1].inputs, pair[1].outputs))
-        for done, (key, node) in enumerate(tqdm(queue, "tuning", unit="layer", leave=False, disable=None, delay=1)):
+        for done, (key, node) in enumerate(progress(queue, len(queue), "tuning", delay=1)):
             times = measure(self._backend, node, deadline)
             if times is None:
                 _warn(

@@ -17,9 +17,14 @@ def system_text(path: str | Path) -> str:
 
 def quota_cores(cgroups: Path = Path("/sys/fs/cgroup"), membership: Path = Path("/proc/self/cgroup")) -> float:
     """The tightest CPU quota of this process's control group and its parents, in version 1 or 2."""
-    own = next((line[3:] for line in system_text(membership).splitlines() if line.startswith("0::")), "/")
-    group = Path(own.lstrip("/"))
-    limits = [system_text(cgroups / folder / "cpu.max").split() for folder in (group, *group.parents)]
+    limits = []
+    for _, controllers, own in (line.split(":", 2) for line in (system_text(membership) or "0::/").splitlines()):
+        group = Path(own.lstrip("/"))
+        for folder in (group, *group.parents):
+            if not controllers:
+                limits.append(system_text(cgroups / folder / "cpu.max").split())
+            for mount in {"cpu", controllers} if "cpu" in controllers.split(",") else ():
+                limits.append([system_text(cgroups / mount / folder / f"cpu.cfs_{x}_us") for x in ("quota", "period")])
     limits.append([system_text(cgroups / "cpu" / f"cpu.cfs_{field}_us") for field in ("quota", "period")])
     numbers = [limit for limit in limits if len(limit) == 2 and all(map(str.isdecimal, limit))]
     return min((int(quota) / int(period) for quota, period in numbers if int(period)), default=math.inf)

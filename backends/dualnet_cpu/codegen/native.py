@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from dualnet.support.locks import aside, fork_proof_lock
+from functools import partial
 import hashlib
 import os
 import threading
@@ -18,8 +20,7 @@ from dualnet_cpu.codegen.emitter import Emitter
 from dualnet_cpu.host.target import Target, host_target
 
 _PACKAGE = Path(__file__).parents[1]
-_compiling = threading.RLock()
-os.register_at_fork(before=_compiling.acquire, after_in_parent=_compiling.release, after_in_child=_compiling.release)
+_compiling = fork_proof_lock()
 
 
 class Native:
@@ -35,8 +36,7 @@ class Native:
     def address(self, *parameters: Hashable) -> int:
         """Each parameter needs a `repr` that tells it from every other."""
         if parameters not in self.addresses:
-            with _compiling:
-                self.addresses[parameters] = self.addresses.get(parameters) or self._load(parameters)
+            next(aside([partial(self._load_once, parameters)]))  # Ctrl-C would leave llvmlite's lock closed
         return self.addresses[parameters]
 
     def optimised(self, target: Target, name: str, parameters: tuple[Any, ...]) -> llvm.ModuleRef:
@@ -57,6 +57,10 @@ class Native:
         """The code as text, for a kernel's author to read."""
         target = target or host_target()
         return target.code_generator().emit_assembly(self.optimised(target, self.function.__name__, parameters))
+
+    def _load_once(self, parameters: tuple[Any, ...]) -> None:
+        with _compiling:
+            self.addresses[parameters] = self.addresses.get(parameters) or self._load(parameters)
 
     def _load(self, parameters: tuple[Any, ...]) -> int:
         target, function = host_target(), self.function

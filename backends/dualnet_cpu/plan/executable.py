@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dualnet.support.progress import progress
 import ctypes
 import itertools
 import time
@@ -9,7 +10,6 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
-from tqdm import tqdm
 
 from dualnet.backend import Executable, Observation
 from dualnet.backend.strides import View
@@ -47,7 +47,7 @@ class CpuExecutable(Executable):
         self._linker = Linker(machine.weights, len(graph.inputs))
         self._launches: list[Launch | HostLaunch] = []
         self._owners: list[int] = []
-        for index, task in enumerate(tqdm(self._tasks, "compiling CPU kernels", leave=False, disable=None, delay=2)):
+        for index, task in enumerate(progress(self._tasks, len(self._tasks), "compiling CPU kernels", delay=2)):
             assert isinstance(task.kernel, CpuKernel)
             launches = task.kernel.launches(task)
             self._launches += launches

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+from dualnet.support.locks import aside, on_fork
 import atexit
 import ctypes
 import os
@@ -60,10 +62,11 @@ class _Team:
 
     def release(self, owner: object) -> None:
         self._demands.pop(owner, None)
-        if self._changing.acquire(blocking=False):  # a finaliser must not wait, and the next release catches up
-            try:
+        try:
+            if self._changing.acquire(blocking=False):  # a finaliser must not wait, and the next release catches up
                 self._shrink(max(list(self._demands.values()), default=0))
-            finally:
+        finally:
+            with contextlib.suppress(RuntimeError):  # it was never ours
                 self._changing.release()
 
     def disband(self) -> None:
@@ -84,11 +87,12 @@ class _Team:
         serve = callable_from_python(loops.serve)
         self._dismiss = callable_from_python(loops.dismiss)
         thread = threading.Thread(target=serve, args=(self.address, mailbox.ctypes.data), name="dualnet", daemon=True)
+        self._threads.append(thread)  # first, so that no interruption lets two helpers share a mailbox
         try:
-            thread.start()
+            next(aside([thread.start]))
         except RuntimeError:  # the system has no thread to spare; the lead does all jobs that nobody else takes
+            self._threads.pop()
             return False
-        self._threads.append(thread)
         self._pool[0] = max(self._pool[0], len(self._threads))  # never lowered: runs in flight scan this many
         return True
 
@@ -96,7 +100,8 @@ class _Team:
         patience = time.monotonic() + _PATIENCE_SECONDS
         while len(self._threads) > helpers and time.monotonic() < patience:
             if self._dismiss(self.address, self._mailboxes[len(self._threads) - 1].ctypes.data):
-                self._threads.pop().join()
+                if (thread := self._threads.pop()).is_alive():
+                    thread.join()
             else:
                 time.sleep(0.001)
 
@@ -109,5 +114,5 @@ def _held_lock() -> int:
 
 
 TEAM = _Team()
-os.register_at_fork(after_in_child=TEAM.forget_helpers)
+on_fork(after_in_child=TEAM.forget_helpers)
 atexit.register(TEAM.disband)

@@ -148,6 +148,10 @@ class Launch:
         )
         return target, sources.read("common"), declarations, *self._functions, self._body, sources.read(self.name)
 
+    @property
+    def parameter_bytes(self) -> int:
+        return 8 * (len(self.views) + (self.error is not None)) + 4 * (len(self._words) + 1)
+
     def packed_sizes(self, step: int) -> bytes:
         """The argument `n`, once buffers have their places in the arenas."""
         words = [*self._words, step]

@@ -1,7 +1,8 @@
-"""Finds the OpenCL devices, says why one cannot be used, and picks one. No driver is loaded into this process here."""
+"""Finds the OpenCL devices, says why one cannot be used, and picks one."""
 
 from __future__ import annotations
 
+from dualnet_opencl.device.isolation import FORKED, TOO_SLOW, is_forked, is_sheltered, probe_code, run_probe
 import json
 import os
 import subprocess
@@ -18,29 +19,10 @@ from dualnet.support import cache as disk_cache
 from dualnet_opencl.device import probe
 from dualnet_opencl.device.target import Target
 
-PROBE_SECONDS = 120
-_TOO_SLOW = "gave no answer"
 _INSTALL = (
     "install your GPU vendor's OpenCL driver, or for a CPU `apt install pocl-opencl-icd` "
     "or `pip install 'pyopencl[pocl]'`"
 )
-_FORKED = (
-    "OpenCL does not survive a fork, and this process was forked after its parent had opened a device; "
-    "start workers with multiprocessing's 'spawn' or 'forkserver' method"
-)
-_driver_process: int | None = None
-
-
-def claim_driver() -> None:
-    """Call before any use of a driver. In a forked child that use would hang, so this raises instead."""
-    global _driver_process
-    if _forked():
-        raise BackendError(_FORKED)
-    _driver_process = os.getpid()
-
-
-def _forked() -> bool:
-    return _driver_process not in (None, os.getpid())
 
 
 @dataclass(frozen=True, eq=False)
@@ -55,30 +37,10 @@ class Found:
     target: Target
 
 
-def _run_probe(*arguments: object) -> tuple[list[dict[str, Any]], str | None]:
-    """What the probe reported, and how it died if it did."""
-    environment = os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, sys.path)), "PYOPENCL_NO_CACHE": "1"}
-    command = [sys.executable, "-P", probe.__file__, *map(str, arguments)]
-    try:
-        done = subprocess.run(
-            command, env=environment, stdin=subprocess.DEVNULL, capture_output=True, timeout=PROBE_SECONDS
-        )
-        output, code = done.stdout, done.returncode
-        last_words = done.stderr.decode(errors="replace").strip().rpartition("\n")[2][:300]
-        ending = f"crashed with signal {-code}" if code < 0 else f"failed with status {code}"
-        death = f"{ending}{f' ({last_words})' if last_words else ''}" if code else None
-    except subprocess.TimeoutExpired as expired:
-        output, death = expired.stdout or b"", f"{_TOO_SLOW} in {PROBE_SECONDS} s"
-    except OSError as error:
-        output, death = b"", f"could not be probed, since Python did not start ({error})"
-    lines = output.decode(errors="replace").splitlines()
-    return [json.loads(line.removeprefix(probe.MARK)) for line in lines if line.startswith(probe.MARK)], death
-
-
 @cache
 def _listing() -> tuple[list[Found], list[Device]]:
     """The devices, and an entry for each driver that gave none."""
-    reports, death = _run_probe("list")
+    reports, death = run_probe("list")
     described = [report for report in reports if "target" in report]
     found = [
         Found(index, report["name"], report["driver"], tuple(report["place"]), Target(**report["target"]))
@@ -101,13 +63,14 @@ def _nothing(driver: str, problem: str, broken: bool = False) -> Device:
 def _trial(found: Found) -> tuple[tuple[str, ...], str | None]:
     """The storages on which a kernel gives the known answer, or why even buffers do not work."""
     # PoCL needs a linker from PATH, so a device that worked under one PATH may abort under another.
-    key = disk_cache.digest(Path(probe.__file__).read_bytes(), found.name, found.driver, os.environ.get("PATH"))
+    key = disk_cache.digest(probe_code(), found.name, found.driver, os.environ.get("PATH"))
     if (known := disk_cache.load("opencl-devices", key)) is not None:
         return tuple(known.decode().split()), None
-    untried, problems = ["buffer", *found.target.image_limits], dict[str, str | None]()
+    images = found.target.image_limits if is_sheltered() else ()  # some drivers crash on them
+    untried, problems = ["buffer", *images], dict[str, str | None]()
     untried += [probe.WARPGROUPS] * (found.target.ptx == 90)
     while untried and not problems.get("buffer"):
-        reports, death = _run_probe("try", *found.place, *untried)
+        reports, death = run_probe("try", *found.place, *untried)
         problems.update((report["storage"], report["problem"]) for report in reports)
         untried = untried[len(reports) :]
         if untried:
@@ -115,7 +78,8 @@ def _trial(found: Found) -> tuple[tuple[str, ...], str | None]:
     if problems["buffer"]:
         return (), problems["buffer"]
     storages = tuple(storage for storage, problem in problems.items() if not problem)
-    if not any(_TOO_SLOW in (problem or "") for problem in problems.values()):  # that may be the machine's load
+    too_slow = any(TOO_SLOW in (problem or "") for problem in problems.values())  # that may be the machine's load
+    if is_sheltered() and not too_slow:
         disk_cache.store("opencl-devices", key, " ".join(storages).encode())
     return storages, None
 
@@ -127,7 +91,7 @@ def target_of(found: Found, storage: str) -> Target:
 def describe(found: Found) -> Device:
     working, problem = _trial(found)
     storages = tuple(name for name in working if name != probe.WARPGROUPS)
-    problem = problem or (_FORKED if _forked() else None)
+    problem = problem or (FORKED if is_forked() else None)
     names = (found.name, found.target.type, found.driver)
     return Device("opencl", *names, found.index, storages, problem=problem, broken=bool(problem))
 
@@ -137,14 +101,25 @@ def list_devices(only_type: str | None = None) -> list[Device]:
     return [describe(one) for one in found if only_type in (None, one.target.type)] + failures
 
 
+def _preference(found: Found) -> tuple[bool, bool, int, int]:
+    """Discrete GPUs, then integrated ones. Vendors count compute units differently, so memory says more."""
+    target = found.target
+    return target.type != "gpu", target.integrated, -round(target.memory_bytes / 2**30), -target.compute_units
+
+
+def best_first(devices: list[Device]) -> list[Device]:
+    found = _listing()[0]
+    return sorted(devices, key=lambda device: _preference(found[device.index]) if device.type != "none" else (2,))
+
+
 def choose(wanted: Any) -> Found:
-    """`wanted` is None, a `Device`, its index, its type, or part of its name. GPUs go first, the largest in front."""
+    """`wanted` is None, a `Device`, its index, its type, or part of its name."""
     found, failures = _listing()
     matching = [one for one in found if _matches(one, wanted)]
     if found and not matching:
         listing = ", ".join(f"{one.index} ({one.name})" for one in found)
         raise InputError(f"there is no OpenCL device {wanted!r}; the devices are {listing}")
-    for one in sorted(matching, key=lambda one: (one.target.type != "gpu", -one.target.compute_units)):
+    for one in sorted(matching, key=_preference):
         if not describe(one).problem:
             return one
     reasons = [f"{device.name}: {device.problem}" for device in map(describe, matching)]

@@ -1,12 +1,14 @@
 """Looks at the OpenCL drivers from a process of its own, since a broken driver takes its process with it.
 
-`probe.py list` prints a JSON line for each device. `probe.py try PLATFORM DEVICE STORAGE...` runs a kernel with a known
-answer on each storage, and prints a line for each. Among the storages may be `WARPGROUPS`, for Hopper's instructions.
+`list` reports a JSON line for each device. `try PLATFORM DEVICE STORAGE...` runs a kernel with a known answer on each
+storage, and reports a line for each. Among the storages may be `WARPGROUPS`, for Hopper's instructions.
 Listing imports nothing of dualnet, so that it is quick.
 """
 
 from __future__ import annotations
 
+from collections.abc import Callable, Sequence
+from typing import TextIO
 import contextlib
 import json
 import sys
@@ -60,10 +62,6 @@ def create_image(context: Any, storage: str, extent: tuple[int, ...], item_bytes
     return cl.create_image(context, flags, kind, extent, is_array=storage == "texture_array", buffer=buffer), buffer
 
 
-def _report(**fields: Any) -> None:
-    print("\n" + MARK + json.dumps(fields), flush=True)
-
-
 def _describe(device: Any) -> dict[str, Any]:
     import pyopencl as cl
 
@@ -86,6 +84,8 @@ def _describe(device: Any) -> dict[str, Any]:
         "local_bytes": device.local_mem_size,
         "memory_bytes": device.global_mem_size,
         "max_buffer_bytes": device.max_mem_alloc_size,
+        "max_parameter_bytes": device.max_parameter_size,
+        "integrated": bool(device.host_unified_memory),
         "doubles": "cl_khr_fp64" in extensions,
         "exact_division": bool(device.single_fp_config & cl.device_fp_config.CORRECTLY_ROUNDED_DIVIDE_SQRT),
         "image_limits": limits,
@@ -93,7 +93,7 @@ def _describe(device: Any) -> dict[str, Any]:
     }
 
 
-def _list_devices() -> None:
+def _list_devices(report: Callable[..., None]) -> None:
     import pyopencl as cl
 
     platforms = []
@@ -106,12 +106,12 @@ def _list_devices() -> None:
             devices = platform.get_devices()
             for index, device in enumerate(devices):
                 driver = f"{platform.name.strip()} {device.driver_version.strip()}"
-                _report(place=[number, index], name=device.name.strip(), driver=driver, target=_describe(device))
+                report(place=[number, index], name=device.name.strip(), driver=driver, target=_describe(device))
             if not devices:
                 hint = "; check that its cache folder is writable, or set POCL_CACHE_DIR" * ("PoCL" in platform.version)
-                _report(driver=platform.name, problem=f"the driver has no device{hint}")
+                report(driver=platform.name, problem=f"the driver has no device{hint}")
         except cl.Error as error:
-            _report(driver=platform.name, problem=f"the driver cannot list its devices: {error}")
+            report(driver=platform.name, problem=f"the driver cannot list its devices: {error}")
 
 
 def _known_answer(device: Any, storage: str) -> str | None:
@@ -147,24 +147,36 @@ def _known_answer(device: Any, storage: str) -> str | None:
     return None
 
 
-def _try_storages(platform: int, index: int, storages: list[str]) -> None:
+def _try_storages(report: Callable[..., None], platform: int, index: int, storages: list[str]) -> None:
     import pyopencl as cl
 
     device = cl.get_platforms()[platform].get_devices()[index]
     for storage in storages:
         try:
-            _report(storage=storage, problem=_known_answer(device, storage))
+            report(storage=storage, problem=_known_answer(device, storage))
         except cl.Error as error:
-            _report(storage=storage, problem=f"a test kernel failed: {' '.join(str(error).split())[:300]}")
+            report(storage=storage, problem=f"a test kernel failed: {' '.join(str(error).split())[:300]}")
 
 
-if __name__ == "__main__":
-    warnings.simplefilter("ignore")
+def answer(arguments: Sequence[str], output: TextIO) -> None:
+    def report(**fields: Any) -> None:
+        print("\n" + MARK + json.dumps(fields), file=output, flush=True)
+
+    with warnings.catch_warnings(action="ignore"):
+        if arguments[0] == "list":
+            _list_devices(report)
+        else:
+            _try_storages(report, int(arguments[1]), int(arguments[2]), list(arguments[3:]))
+
+
+def leave_no_core_file() -> None:
+    """A crash is an answer here."""
     with contextlib.suppress(ImportError):
         import resource
 
-        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # a crash is an answer here, and should leave no file
-    if sys.argv[1] == "list":
-        _list_devices()
-    else:
-        _try_storages(int(sys.argv[2]), int(sys.argv[3]), sys.argv[4:])
+        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+
+
+if __name__ == "__main__":
+    leave_no_core_file()
+    answer(sys.argv[1:], sys.stdout)

@@ -25,6 +25,10 @@ class Target:
     """NVIDIA's compute capability, such as 90, or 0 on a device that takes no inline PTX."""
     warpgroups: bool = False
     """Whether Hopper's `wgmma` and its 227 KB of local memory work by way of `hopper.py`."""
+    max_parameter_bytes: int = 1024
+    """Of all a kernel's arguments together."""
+    integrated: bool = False
+    """Whether it shares the host's memory."""
     storage: str = "buffer"
     """The network's option."""
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dualnet.support.locks import on_fork
 import ctypes
 import os
 import weakref
@@ -18,5 +19,4 @@ def _keep_all() -> None:
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(holder))  # a list of them would be cleared as Python exits
 
 
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_keep_all)
+on_fork(after_in_child=_keep_all)

@@ -2,6 +2,10 @@
 
 from __future__ import annotations
 
+from functools import partial
+from typing import NamedTuple
+from dualnet.support.locks import aside
+from dualnet.support.progress import progress
 import os
 import threading
 from collections import OrderedDict
@@ -10,7 +14,6 @@ from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
 from typing import Any
 
 import pyopencl as cl
-from tqdm import tqdm
 
 from dualnet.errors import BackendError
 from dualnet.support import cache
@@ -20,6 +23,12 @@ from dualnet_opencl.device.target import Target
 
 _MAX_IN_MEMORY = 2048
 _Key = tuple[tuple[str, ...], tuple[str, ...]]
+
+
+class Program(NamedTuple):
+    handle: Any
+    max_group: int
+    """The kernel's own limit, which its registers may put below the device's."""
 
 
 class Programs:
@@ -33,37 +42,42 @@ class Programs:
         self._edits_ptx = target.ptx >= 90
         # PoCL keeps a cache of its own, and compiles a program a second time when it is asked for the binary.
         self.uses_disk = "PoCL" not in device.platform.version
-        self._builders = ThreadPoolExecutor(min(os.cpu_count() or 1, 16) if target.type == "gpu" else 1)
-        self._builds: OrderedDict[_Key, Future[Any]] = OrderedDict()
+        self._threads = min(os.cpu_count() or 1, 16) if target.type == "gpu" else 1
+        self._builders = threading.Semaphore(self._threads)
+        self._built: OrderedDict[_Key, Program] = OrderedDict()
         self._lock = threading.Lock()
         self.compiled = 0
         """How many programs this process has had to build from source."""
 
-    def get(self, launches: Sequence[Launch]) -> list[Any]:
-        """Building happens in other threads, even with only one, so that this thread hears Ctrl-C."""
+    def get(self, launches: Sequence[Launch]) -> list[Program | BackendError]:
+        """Each launch's program, or why it does not build. Other threads build, so that this one hears Ctrl-C."""
         keys = [(launch.source(), (*self._options, *launch.build_options)) for launch in launches]
-        with self._lock:
-            builds = [self._find_or_start(key, launch.name) for key, launch in zip(keys, launches, strict=True)]
-        try:
-            if pending := [build for build in dict.fromkeys(builds) if not build.done()]:
-                for build in tqdm(pending, "compiling OpenCL kernels", leave=False, disable=None, delay=2):
-                    build.result()
-            return [build.result() for build in builds]
-        except CancelledError:  # by another thread, which was interrupted
-            return self.get(launches)
-        except KeyboardInterrupt:
-            for build in builds:
-                build.cancel()  # or Python would wait for them all before it exits
-            raise
+        names = {key: launch.name for key, launch in zip(keys, launches, strict=True)}
+        found: dict[_Key, Any] = {key: self._recall(key) for key in names}
+        builds = [partial(self._provide, key, name) for key, name in names.items() if found[key] is None]
+        found.update(progress(aside(builds, self._threads), len(builds), "compiling OpenCL kernels", delay=2))
+        return [found[key] for key in keys]
 
-    def _find_or_start(self, key: _Key, name: str) -> Future[Any]:
-        build = self._builds.pop(key, None)
-        if build is None or build.cancelled() or (build.done() and build.exception()):
-            build = self._builders.submit(self._build, key, name)
-        self._builds[key] = build
-        if len(self._builds) > _MAX_IN_MEMORY:
-            self._builds.popitem(last=False)
-        return build
+    def _recall(self, key: _Key) -> Program | None:
+        with self._lock:
+            if key in self._built:
+                self._built.move_to_end(key)
+            return self._built.get(key)
+
+    def _provide(self, key: _Key, name: str) -> tuple[_Key, Program | BackendError]:
+        with self._builders:
+            if program := self._recall(key):
+                return key, program
+            try:
+                handle = self._build(key, name)
+            except BackendError as error:
+                return key, error
+        program = Program(handle, _largest_group(handle, name, self._device))
+        with self._lock:
+            self._built[key] = program
+            if len(self._built) > _MAX_IN_MEMORY:
+                self._built.popitem(last=False)
+        return key, program
 
     def _build(self, key: _Key, name: str) -> Any:
         source, options = "".join(key[0]), " ".join(key[1]).encode()
@@ -90,6 +104,10 @@ class Programs:
         if self.uses_disk:
             cache.store("opencl", digest, _binary(program))
         return program
+
+
+def _largest_group(program: Any, name: str, device: Any) -> int:
+    return int(cl.Kernel(program, name).get_work_group_info(cl.kernel_work_group_info.WORK_GROUP_SIZE, device))
 
 
 def _edited(ptx: bytes, source: str) -> bytes | None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 import contextlib
 import math
 import os
@@ -15,7 +16,8 @@ import numpy as np
 from dualnet.errors import BackendError
 from dualnet.ir.tensor import DeviceArray
 from dualnet.support.integers import round_up
-from dualnet_opencl.device.devices import Found, claim_driver
+from dualnet_opencl.device.devices import Found
+from dualnet_opencl.device.isolation import claim_driver
 from dualnet_opencl.driver.forks import keep_in_children
 
 os.environ.setdefault("PYOPENCL_NO_CACHE", "1")  # we cache programs ourselves, and its cache fails on a read-only disk
@@ -136,47 +138,45 @@ class Runtime:
         return uploaded
 
     def write(self, buffer: cl.Buffer, array: np.ndarray) -> None:
-        """One staging area is filled while the other travels."""
-        content = np.ascontiguousarray(array).reshape(-1).view(np.uint8)
-        if not content.size:
-            return
-        with self._transfer():
-            if not self._staging:
-                cl.enqueue_copy(self._queue, buffer, content)
-                return
-            copies: list[Any] = []
-            for number, (start, part, staging) in enumerate(self._pieces(content)):
-                if number >= 2:
-                    copies[number - 2].wait()
-                staging[:] = part
-                copies.append(cl.enqueue_copy(self._queue, buffer, staging, dst_offset=start, is_blocking=False))
-                self._queue.flush()
+        self._transfer(self._write, buffer, np.ascontiguousarray(array))
 
     def read(self, buffer: cl.Buffer, array: np.ndarray) -> None:
-        content = array.reshape(-1).view(np.uint8)
-        if not content.size:
-            return
-        with self._transfer():
-            if not self._staging:
-                cl.enqueue_copy(self._queue, content, buffer)
-                return
-            arrived: tuple[np.ndarray, np.ndarray] = (content[:0], content[:0])
-            for start, part, staging in self._pieces(content):
-                copy = cl.enqueue_copy(self._queue, staging, buffer, src_offset=start, is_blocking=False)
-                self._queue.flush()
-                np.copyto(*arrived)
-                copy.wait()
-                arrived = (part, staging)
-            np.copyto(*arrived)
+        self._transfer(self._read, buffer, array)
 
-    @contextlib.contextmanager
-    def _transfer(self) -> Iterator[None]:
+    def _transfer(self, copy: Callable[[cl.Buffer, np.ndarray], None], buffer: cl.Buffer, array: np.ndarray) -> None:
         """Even an interrupted transfer ends with the staging areas at rest."""
-        with self._transferring:
-            try:
-                yield
-            finally:
-                self._queue.finish()
+        if array.size:
+            with self._transferring:
+                try:
+                    copy(buffer, array.reshape(-1).view(np.uint8))
+                finally:
+                    self._queue.finish()
+
+    def _write(self, buffer: cl.Buffer, content: np.ndarray) -> None:
+        """One staging area is filled while the other travels."""
+        if not self._staging:
+            cl.enqueue_copy(self._queue, buffer, content)
+            return
+        copies: list[Any] = []
+        for number, (start, part, staging) in enumerate(self._pieces(content)):
+            if number >= 2:
+                copies[number - 2].wait()
+            staging[:] = part
+            copies.append(cl.enqueue_copy(self._queue, buffer, staging, dst_offset=start, is_blocking=False))
+            self._queue.flush()
+
+    def _read(self, buffer: cl.Buffer, content: np.ndarray) -> None:
+        if not self._staging:
+            cl.enqueue_copy(self._queue, content, buffer)
+            return
+        arrived: tuple[np.ndarray, np.ndarray] = (content[:0], content[:0])
+        for start, part, staging in self._pieces(content):
+            copy = cl.enqueue_copy(self._queue, staging, buffer, src_offset=start, is_blocking=False)
+            self._queue.flush()
+            np.copyto(*arrived)
+            copy.wait()
+            arrived = (part, staging)
+        np.copyto(*arrived)
 
     def _pieces(self, content: np.ndarray) -> Iterator[tuple[int, np.ndarray, np.ndarray]]:
         for number, start in enumerate(range(0, content.size, _STAGING_BYTES)):

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+from dualnet.backend import KernelFailure
+from dualnet.errors import BackendError
+from dualnet_opencl.plan.building import build_steps
 import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -59,25 +62,26 @@ class _Binding:
 
 class ClExecutable(Executable):
     def __init__(self, resources: Resources, graph: Graph, kernels: Mapping[Node, Kernel]) -> None:
-        self._resources, self._runtime = resources, resources.runtime
+        self._resources, self._runtime, self._pool = resources, resources.runtime, resources.workspaces
         self._output_types = [(value.shape, value.dtype) for value in graph.outputs]
         self._tasks = schedule(graph, kernels, copier, resources.share_buffers).tasks
         self.steps = [(task.node, task.kernel) for task in self._tasks]
         self._launches: list[Launch] = []
+        self._programs: list[Any] = []
         self._launches_of: list[range] = []
         self._step_of: list[int] = []
-        for step, task in enumerate(self._tasks):
-            with task.node.blamed():
-                self._launches += cast(Variant, task.kernel).emit(task, resources.target)
-            self._launches_of.append(range(len(self._step_of), len(self._launches)))
-            self._step_of += [step] * (len(self._launches) - len(self._step_of))
+        with driver_call("building a plan's kernels"):
+            for step, built in enumerate(build_steps(self._tasks, resources.target, self._runtime.programs)):
+                self._launches += [launch for launch, _ in built]
+                self._programs += [program for _, program in built]
+                self._launches_of.append(range(len(self._step_of), len(self._launches)))
+                self._step_of += [step] * len(built)
         arguments = [(i, k, view) for i, launch in enumerate(self._launches) for k, view in enumerate(launch.views)]
         self._ports = [(i, k, view.buffer) for i, k, view in arguments if view.buffer.role in ("input", "output")]
         self._may_fail = any(launch.error for launch in self._launches)
         self._plan_memory([(self._step_of[i], view) for i, _, view in arguments])
         with driver_call("preparing a plan"):
-            programs = self._runtime.programs.get([*self._launches, *resources.foresight.launches(self._tasks)])
-            self._programs = programs[: len(self._launches)]
+            self._runtime.programs.get(list(resources.foresight.launches(self._tasks)))
             self._weights = {view.buffer: self._upload(view) for _, _, view in arguments if view.buffer.constant}
         self._is_brief = False
         keep_in_children(self)
@@ -106,7 +110,7 @@ class ClExecutable(Executable):
         return self._resources.weights.get(view.buffer.constant, "buffer", upload)
 
     def run(self, inputs: Sequence[AnyArray]) -> list[AnyArray]:
-        with driver_call("running a plan"), self._resources.workspaces.borrow() as workspace:
+        with driver_call("running a plan"), self._pool.seat(), self._pool.borrow() as workspace:
             binding, outputs = self._begin(workspace, inputs)
             start = time.perf_counter()
             if self._is_brief:
@@ -120,7 +124,7 @@ class ClExecutable(Executable):
 
     def profile(self, inputs: Sequence[AnyArray]) -> list[float]:
         seconds = [0.0] * len(self.steps)
-        with driver_call("profiling a plan"), self._resources.workspaces.borrow() as workspace:
+        with driver_call("profiling a plan"), self._pool.seat(), self._pool.borrow() as workspace:
             table, queue = self._begin(workspace, inputs)[0].table, workspace.timing_queue
             events = self._run_watched(workspace, queue, table, range(len(self._launches)))
             for step, launches in enumerate(self._launches_of):  # the gaps between a step's launches count too
@@ -130,7 +134,7 @@ class ClExecutable(Executable):
         return seconds
 
     def observe(self, inputs: Sequence[AnyArray]) -> Iterator[Observation]:
-        with driver_call("running a plan"), self._resources.workspaces.borrow(waiting=False) as workspace:
+        with driver_call("running a plan"), self._pool.borrow() as workspace:
             binding, outputs = self._begin(workspace, inputs)
             ports = {"input": inputs, "output": outputs}
 
@@ -188,7 +192,10 @@ class ClExecutable(Executable):
         ahead = len(self._launches) if self._is_brief else 1
         events: list[cl.Event] = []
         for launch in launches:
-            events.append(table.enqueue(queue, launch))
+            try:
+                events.append(table.enqueue(queue, launch))
+            except BackendError as error:
+                raise KernelFailure(str(error), [self.steps[self._step_of[launch]]]) from error
             if len(events) > ahead:
                 workspace.wait(queue, events[-1 - ahead])
         for event in events[-ahead:]:
@@ -211,7 +218,10 @@ class ClExecutable(Executable):
         array = ClArray(self._runtime, view.shape, view.dtype)
         dense = View(Buffer("output", view.buffer.nbytes), view.dtype, view.shape, dense_strides(view.shape))
         launch = copy_launch(view, dense, self._resources.target)
-        table = _launch_table(self._runtime.programs.get([launch]), [launch])
+        (program,) = self._runtime.programs.get([launch])
+        if isinstance(program, BackendError):
+            raise program
+        table = _launch_table([program.handle], [launch])
         for index, argument in enumerate(launch.views):
             table.set_memory(0, index, array.allocation.buffer if argument is dense else memory)
         table.set_bytes(0, len(launch.views), launch.packed_sizes(0))

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import itertools
+from dualnet.support.locks import cached_property
 import contextlib
 import threading
 import time
 import weakref
 from collections.abc import Iterator, Sequence
-from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -89,26 +90,29 @@ class WorkspacePool:
     def __init__(self, runtime: Runtime) -> None:
         self._runtime = runtime
         self._idle: list[Workspace] = []
-        self._permits = threading.BoundedSemaphore(MAX_WORKSPACES)
+        self._seats = [threading.Lock() for _ in range(MAX_WORKSPACES)]
+        self._in_turn = itertools.cycle(self._seats)
+
+    def seat(self) -> threading.Lock:
+        """Hold it around `borrow`, unless the workspace is kept while the caller runs other things."""
+        return next((seat for seat in self._seats if not seat.locked()), None) or next(self._in_turn)
 
     @contextlib.contextmanager
-    def borrow(self, waiting: bool = True) -> Iterator[Workspace]:
-        """A borrower that keeps its workspace while its caller runs other things must not be `waiting`."""
-        with self._permits if waiting else contextlib.nullcontext():
-            try:
-                workspace = self._idle.pop()
-            except IndexError:
-                workspace = Workspace(self._runtime)
-            try:
-                yield workspace
-            except GeneratorExit:
-                raise  # between steps, with nothing in flight
-            except BaseException:
-                workspace.abandon()
-                raise
-            workspace.tensors = None
-            if len(self._idle) < MAX_WORKSPACES:
-                self._idle.append(workspace)
+    def borrow(self) -> Iterator[Workspace]:
+        try:
+            workspace = self._idle.pop()
+        except IndexError:
+            workspace = Workspace(self._runtime)
+        try:
+            yield workspace
+        except GeneratorExit:
+            raise  # between steps, with nothing in flight
+        except BaseException:
+            workspace.abandon()
+            raise
+        workspace.tensors = None
+        if len(self._idle) < MAX_WORKSPACES:
+            self._idle.append(workspace)
         for entry in _interrupted[:]:
             if entry[0].command_execution_status <= cl.command_execution_status.COMPLETE:
                 with contextlib.suppress(ValueError):  # another thread was quicker

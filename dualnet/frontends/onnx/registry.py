@@ -10,10 +10,10 @@ in `Context` tell a function about its node instead.
 
 from __future__ import annotations
 
+from dualnet.support.locks import cached_property
 import inspect
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from types import NoneType, UnionType
 from typing import Any, Literal, NamedTuple, TypeVar, Union, get_args, get_origin, get_type_hints
 

@@ -16,7 +16,7 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 
 from dualnet.errors import ModelError
-from dualnet.frontends.source import Content, Source
+from dualnet.frontends.source import Source
 
 Message = TypeVar("Message")
 _VARINT, _DELIMITED = 0, 2
@@ -59,20 +59,24 @@ def _schema(message: type) -> dict[int, tuple[str, Kind | type, bool]]:
 
 def decode(message: type[Message], source: Source, max_depth: int) -> Message:
     """Raises `Malformed`, or `RecursionError` if messages nest deeper than `max_depth`."""
-    with source.content() as content:
-        return _Decoder(source, content).message(message, 0, source.size, max_depth)
+    return _Decoder(source).message(message, 0, source.size, max_depth)
 
 
 class _Decoder:
-    def __init__(self, source: Source, content: Content) -> None:
-        self._source, self._content = source, content
+    def __init__(self, source: Source) -> None:
+        self._source, self._base, self._window = source, 0, b""
+
+    def _bytes(self, start: int, stop: int) -> bytes:
+        if start < self._base or stop > self._base + len(self._window):
+            self._base, self._window = self._source.around(start, stop)
+        return self._window[start - self._base : stop - self._base]
 
     def _varint(self, at: int, stop: int) -> tuple[int, int]:
-        content = self._content
-        if at < stop and content[at] < 0x80:
-            return content[at], at + 1
+        place, window = at - self._base, self._window
+        if at < stop and 0 <= place < len(window) and window[place] < 0x80:
+            return window[place], at + 1
         number = 0
-        for index, byte in enumerate(content[at : min(stop, at + _MAX_VARINT_BYTES)]):
+        for index, byte in enumerate(self._bytes(at, min(stop, at + _MAX_VARINT_BYTES))):
             number |= (byte & 0x7F) << (7 * index)
             if byte < 0x80:
                 return number % (1 << 64), at + index + 1
@@ -107,7 +111,7 @@ class _Decoder:
     def _values(self, kind: Kind | type, encoding: int, start: int, stop: int, depth_left: int) -> list[Any]:
         if encoding == _DELIMITED:
             if kind is Kind.TEXT:
-                return [self._content[start:stop].decode(errors="backslashreplace")]
+                return [self._bytes(start, stop).decode(errors="backslashreplace")]
             if not isinstance(kind, Kind):
                 return [self.message(kind, start, stop, depth_left - 1)]
         if kind is Kind.SPAN:
@@ -119,7 +123,7 @@ class _Decoder:
                 numbers.append(number - (number >> 63 << 64))
             return numbers
         if kind is Kind.FLOAT and encoding != _VARINT and (stop - start) % 4 == 0:
-            return list(struct.unpack(f"<{(stop - start) // 4}f", self._content[start:stop]))
+            return list(struct.unpack(f"<{(stop - start) // 4}f", self._bytes(start, stop)))
         raise Malformed(f"the field at byte {start:,} has the wrong type")
 
 

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
+from dualnet.support.locks import cached_property
 import inspect
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any, Literal, TypeVar
 
 import numpy as np

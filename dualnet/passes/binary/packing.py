@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
+from dualnet.support.locks import cached_property
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import cached_property
 
 import numpy as np
 
