@@ -3,7 +3,6 @@
 The names in `__all__` are the public interface. Submodules are private unless the manual names them.
 """
 
-from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from dualnet.backend.discovery import devices
@@ -12,6 +11,7 @@ from dualnet.ir.layout import Layout
 from dualnet.ir.tensor import Tensor
 from dualnet.limits import Limits
 from dualnet.network import Network, load
+from dualnet.support.locks import import_late
 from dualnet.support.pickling import unpickle
 from dualnet.support.version import VERSION
 
@@ -55,7 +55,7 @@ _IMPORTED_ON_USE = {  # a process that only runs a model file starts sooner with
 def __getattr__(name: str) -> Any:
     if name not in _IMPORTED_ON_USE:
         raise AttributeError(f"module 'dualnet' has no attribute {name!r}")
-    return getattr(import_module(f"dualnet.{_IMPORTED_ON_USE[name]}"), name)
+    return getattr(import_late(f"dualnet.{_IMPORTED_ON_USE[name]}"), name)
 
 
 def __dir__() -> list[str]:

@@ -85,7 +85,7 @@ class Options:
 
     def on_cpu(self) -> Options:
         """These options for the CPU in a device's place, without those that only made sense there."""
-        return replace(self, backend="cpu", device=None, storage="buffer", kernels={}, tuning="off", tuning_file=None)
+        return replace(self, backend="cpu", device=None, storage="buffer")
 
     def random_state(self, run: int) -> np.ndarray:
         return np.array([self.seed, run % (1 << 32)], np.uint32)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from dualnet.backend.discovery import backend_class
 import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -11,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from dualnet.backend.discovery import devices
+from dualnet.backend.discovery import backend_class
 from dualnet.errors import DualnetWarning, InputError, UnsupportedError
 from dualnet.ir.program import Port
 from dualnet.network import Network

@@ -13,6 +13,7 @@ from dualnet.ops.elementwise import unfuse
 from dualnet.options import Options
 from dualnet.schedule import schedule
 from dualnet.support.cores import default_threads
+from dualnet.support.locks import importing
 from dualnet_cpu.host.target import cpu_name, host_target, l2_bytes
 from dualnet_cpu.kernels.common.families import FAMILIES
 from dualnet_cpu.kernels.common.launch import Machine
@@ -70,7 +71,8 @@ class Cpu(Backend):
             raise BackendError(f"there is not enough memory for the weights: {error}") from error
 
     def measure_peak(self) -> tuple[float, float]:
-        from dualnet_cpu.plan.peak import measure_peak
+        with importing:
+            from dualnet_cpu.plan.peak import measure_peak
 
         return measure_peak(self._machine, self._workspaces)
 

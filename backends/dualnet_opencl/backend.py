@@ -12,6 +12,7 @@ from dualnet.ir.graph import Graph, Node, Op
 from dualnet.ir.tensor import AnyArray, on_host
 from dualnet.options import Options
 from dualnet.planning import tuning
+from dualnet.support.locks import importing
 from dualnet_opencl.device import devices
 from dualnet_opencl.kernels import registry
 from dualnet_opencl.kernels.products import staging
@@ -36,9 +37,10 @@ class OpenCL(Backend):
         self.target = devices.target_of(found, options.storage)
         self._shipped = _shipped_tables().get(tuning.device_key(self.device), {})
 
-        from dualnet_opencl.driver.runtime import open_runtime
-        from dualnet_opencl.plan.executable import Resources
-        from dualnet_opencl.plan.workspace import WorkspacePool
+        with importing:
+            from dualnet_opencl.driver.runtime import open_runtime
+            from dualnet_opencl.plan.executable import Resources
+            from dualnet_opencl.plan.workspace import WorkspacePool
 
         self.runtime = open_runtime(found)
         self._resources = Resources(
@@ -74,7 +76,8 @@ class OpenCL(Backend):
         return variants if best is None else sorted(variants, key=lambda variant: variant.name != best)
 
     def compile(self, graph: Graph, kernels: Mapping[Node, Kernel]) -> Executable:
-        from dualnet_opencl.plan.executable import ClExecutable
+        with importing:
+            from dualnet_opencl.plan.executable import ClExecutable
 
         return ClExecutable(self._resources, graph, kernels)
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from dualnet.errors import BackendError
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -11,7 +10,7 @@ from typing import ClassVar, NamedTuple
 import numpy as np
 
 from dualnet.backend.strides import Arrangement
-from dualnet.errors import UnsupportedError
+from dualnet.errors import BackendError, UnsupportedError
 from dualnet.ir.graph import Graph, Node, Op
 from dualnet.ir.tensor import AnyArray, on_host
 from dualnet.options import PRECISIONS, Options

@@ -2,18 +2,18 @@
 
 from __future__ import annotations
 
-import importlib
-
 from dualnet.backend import Backend, Device
 from dualnet.errors import BackendError, InputError, UnsupportedError
 from dualnet.options import Options
+from dualnet.support.locks import import_late, importing
 
 ENTRY_POINT_GROUP = "dualnet.backends"
 _BUILT_IN = {"cpu": "dualnet_cpu:Cpu", "opencl": "dualnet_opencl:OpenCL", "reference": "dualnet.reference:Reference"}
 
 
 def _registered() -> dict[str, str]:
-    from importlib.metadata import entry_points  # slow to import and to scan, and the built-in backends need neither
+    with importing:
+        from importlib.metadata import entry_points  # slow, and the built-in backends do without
 
     return _BUILT_IN | {e.name: e.value for e in entry_points(group=ENTRY_POINT_GROUP) if e.name not in _BUILT_IN}
 
@@ -24,7 +24,7 @@ def backend_class(name: str) -> type[Backend]:
         raise InputError(f"unknown backend {name!r}; choose from auto, {', '.join(_registered())}")
     module, _, attribute = target.partition(":")
     try:
-        return getattr(importlib.import_module(module), attribute)
+        return getattr(import_late(module), attribute)
     except Exception as error:
         raise BackendError(f"the {name} backend cannot be imported: {error}") from error
 

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import importlib
 import pkgutil
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
 from dualnet.ir.graph import Op
+from dualnet.support.locks import import_late
 
 Offer = TypeVar("Offer")
 
@@ -46,8 +46,8 @@ class Families(Generic[Offer]):
 
     def serving(self, op: Op) -> list[Family[Offer]]:
         if type(op) not in self._by_class:
-            for module in pkgutil.walk_packages(importlib.import_module(self._package).__path__, f"{self._package}."):
-                importlib.import_module(module.name)
+            for module in pkgutil.walk_packages(import_late(self._package).__path__, f"{self._package}."):
+                import_late(module.name)
             found = (family for family in self._registered if isinstance(op, family.ops))
             self._by_class[type(op)] = sorted(found, key=lambda family: -family.priority)
         return [family for family in self._by_class[type(op)] if family.accepts(op)]

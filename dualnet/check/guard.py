@@ -11,6 +11,7 @@ from weakref import WeakKeyDictionary, WeakSet
 
 import numpy as np
 
+from dualnet.check.overflow import OverflowWatch
 from dualnet.check.record import Record
 from dualnet.errors import BackendError, CrosscheckError, DualnetWarning
 from dualnet.ir.program import RANDOM_STATE, Program
@@ -18,7 +19,7 @@ from dualnet.ir.tensor import AnyArray, DeviceArray, on_host
 from dualnet.planning.plan import Plan
 from dualnet.planning.runner import Performer, Runner
 from dualnet.planning.selection import Selector
-from dualnet.support.locks import fork_safe_lock
+from dualnet.support.locks import fork_safe_lock, importing
 from dualnet.support.text import printable
 
 if TYPE_CHECKING:
@@ -40,6 +41,9 @@ class Guard:
         self._own_side: Side | None = None
         self._kept_side: Side | None = None
         self.trusted: WeakSet[Plan] = WeakSet()
+        options = runner.selector.options
+        self._trusts_all = not self._always and options.backend in ("cpu", "reference")
+        self.overflow = OverflowWatch(runner.selector) if options.precision != "f32" else None
         self._lock = fork_safe_lock()
 
     def run(self, live: Mapping[str, Any]) -> list[Any]:
@@ -56,16 +60,21 @@ class Guard:
         comparison.run(self._runner, self._program, live)
         return comparison.report()
 
-    def run_untrusted(self, watch: _Watch, plan: Plan, inputs: list[AnyArray], last: bool) -> Sequence[Any]:
-        with nullcontext() if self._always else self._lock:  # other threads wait for the verdict rather than repeat it
-            due = self._always or self._is_due(plan, watch.live)
-            outputs = self._check(watch, plan, inputs, last) if due else None
-        return plan.run(inputs) if outputs is None else outputs
+    def run_plan(self, watch: _Watch, plan: Plan, inputs: list[AnyArray], last: bool) -> Sequence[Any]:
+        if plan not in self.trusted:
+            with nullcontext() if self._always else self._lock:  # other threads wait for the verdict
+                if self._always or self._is_due(plan, watch.live):
+                    return self._check(watch, plan, inputs, last)
+        outputs = plan.run(inputs)
+        if self.overflow and self.overflow.suspects(plan, outputs):
+            with self._lock:
+                return self._check(watch, plan, inputs, last)
+        return outputs
 
     def _is_due(self, plan: Plan, live: Mapping[str, Any]) -> bool:
         tensors = list(_tensors(live))
         if plan not in self._warmed_up:
-            if self._record.covers(plan):
+            if self._trusts_all or self._record.covers(plan):
                 self.trusted.add(plan)
                 return False
             if not self._record.covers_warm_up(plan):
@@ -88,6 +97,8 @@ class Guard:
                 _object_to(watch.comparison.report())
         if self._always:
             return outputs
+        if self.overflow and self.overflow.suspects(plan, outputs):
+            self.overflow.excuse(plan, outputs)
         if _exercises_kernels(list(_tensors(watch.live))):
             self._warmed_up.pop(plan, None)
             self._record.add(plan)
@@ -97,8 +108,9 @@ class Guard:
         return outputs
 
     def _compare(self, other: Side) -> Comparison:
-        from dualnet.check.comparison import Comparison
-        from dualnet.check.side import Side
+        with importing:
+            from dualnet.check.comparison import Comparison
+            from dualnet.check.side import Side
 
         own = self._own_side or Side(self._runner.selector)
         self._own_side = own if other is self._kept_side else None
@@ -106,12 +118,14 @@ class Guard:
 
     def _other_side(self, keep: bool) -> Side:
         """The CPU in f32, or for the CPU itself the reference."""
-        from dualnet.check.side import Side
+        with importing:
+            from dualnet.check.side import Side
 
         with self._lock:
             if self._kept_side is not None:
                 return self._kept_side
             options = replace(self._runner.selector.options.on_cpu(), precision="f32", strict=False, dump_dir=None)
+            options = replace(options, kernels={}, tuning="off", tuning_file=None)
             reference = replace(options, backend="reference")
             try:
                 side = Side(Selector(reference if self._runner.selector.backend.name == "cpu" else options))
@@ -137,7 +151,7 @@ class _Watch(Performer):
         self._guard, self.live = guard, live
 
     def run_plan(self, plan: Plan, inputs: list[AnyArray], last: bool) -> Sequence[Any]:
-        return plan.run(inputs) if plan in self._guard.trusted else self._guard.run_untrusted(self, plan, inputs, last)
+        return self._guard.run_plan(self, plan, inputs, last)
 
 
 def _object_to(report: Report) -> None:

@@ -25,6 +25,7 @@ from dualnet.ir.expr import F16, F64
 from dualnet.ir.graph import Node, Value
 from dualnet.ops.elementwise import Fused, Map
 from dualnet.passes.ties import jumps
+from dualnet.support.locks import importing
 
 NAME = "onnxruntime"
 _SLACK = 8
@@ -103,7 +104,8 @@ class PeerComparison(Comparison):
 
     def _run(self, feeds: Mapping[str, Any], names: list[str], cuts: Mapping[str, np.ndarray]) -> dict[str, Any]:
         """The named tensors. Each node that reads one of `cuts` gets that array instead."""
-        import onnx
+        with importing:
+            import onnx
 
         if not names:
             return {}
@@ -149,7 +151,8 @@ def _import_runtime() -> Any:
 
 def _load(model: Any) -> Any:
     """Our reader has accepted the model by now, and has checked where its side files lie."""
-    import onnx
+    with importing:
+        import onnx
 
     if not isinstance(model, Source) or is_tflite(model):
         raise InputError("only an ONNX model can be checked against ONNX Runtime")

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from dualnet.support.locks import cached_property
 import hashlib
 import math
 import sys
@@ -21,6 +20,7 @@ from dualnet.ir.program import Program
 from dualnet.ops.custom import Custom
 from dualnet.planning.plan import Plan
 from dualnet.support import cache
+from dualnet.support.locks import cached_property
 from dualnet.support.version import VERSION as DUALNET_VERSION
 
 _KIND, _VERSION = "crosscheck", 1

@@ -36,7 +36,7 @@ class Side:
         """The plan that a network on this side would run in place of the other side's."""
         with self._compiling:
             if plan not in self._twins:
-                self._twins[plan] = Plan(plan.traced.copy(), self.selector, plan.rewritten)
+                self._twins[plan] = Plan(plan.traced.copy(), self.selector, plan.rewritten, plan.binary)
             return self._twins[plan]
 
     def run_alone(self, plan: Plan, node: Node, read: Sequence[np.ndarray | None]) -> list[np.ndarray] | None:

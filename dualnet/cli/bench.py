@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from dualnet.support.progress import progress
 import argparse
 import contextlib
 import statistics
@@ -17,6 +16,7 @@ from dualnet.cli.common import add_network_arguments, feeds_or_plausible, open_n
 from dualnet.cli.peers import PEERS, Run
 from dualnet.errors import DualnetError, InputError
 from dualnet.support.cores import default_threads
+from dualnet.support.progress import progress
 from dualnet.support.text import printable, table
 
 _ROUNDS, _MOST_THREADS = 5, 8

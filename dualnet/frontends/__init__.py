@@ -11,6 +11,7 @@ from dualnet.errors import InputError
 from dualnet.frontends.source import Source, is_tflite, open_source
 from dualnet.ir.program import Program
 from dualnet.options import Options
+from dualnet.support.locks import importing
 
 
 def open_model(model: Any) -> Any:
@@ -31,7 +32,8 @@ def read_model(model: Any, options: Options) -> Program:
     if isinstance(model, Source):
         return _read_source(model, options)
     _refuse_signature(options)
-    from dualnet.frontends import topology
+    with importing:
+        from dualnet.frontends import topology
 
     if isinstance(model, topology.Topology):
         return topology.to_program(model, options)
@@ -44,7 +46,8 @@ def _refuse_signature(options: Options) -> None:
 
 
 def _serialize(model: Any) -> bytes:
-    from google.protobuf.message import EncodeError  # type: ignore[import-untyped]
+    with importing:
+        from google.protobuf.message import EncodeError  # type: ignore[import-untyped]
 
     try:
         return model.SerializeToString()
@@ -54,10 +57,12 @@ def _serialize(model: Any) -> bytes:
 
 def _read_source(source: Source, options: Options) -> Program:
     if is_tflite(source):
-        from dualnet.frontends import tflite
+        with importing:
+            from dualnet.frontends import tflite
 
         return tflite.read(source.whole(), options)
     _refuse_signature(options)
-    from dualnet.frontends import onnx
+    with importing:
+        from dualnet.frontends import onnx
 
     return onnx.read(source, options)

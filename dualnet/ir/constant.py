@@ -6,6 +6,7 @@ import hashlib
 import uuid
 import weakref
 from collections.abc import Callable, Hashable, Sequence
+from functools import lru_cache
 from typing import Any, TypeVar
 
 import numpy as np
@@ -68,11 +69,23 @@ class Constant:
         """The values, with any strides. Do not write to them."""
         return self._source if isinstance(self._source, np.ndarray) else self._source()
 
+    def magnitudes(self) -> tuple[float, float]:
+        """The least and the greatest absolute value, zeros aside. The greatest is NaN if any value is."""
+        if not (known := _memory_of(self.key)):
+            sizes = np.abs(self.array())
+            known.append((float(sizes.min(initial=np.inf, where=sizes > 0)), float(sizes.max(initial=0))))
+        return known[0]
+
     def transposed(self, order: tuple[int, ...]) -> Constant:
         if order == tuple(range(len(order))):
             return self
         shape = tuple(self.shape[axis] for axis in order)
         return Constant.derived(("transpose", order), [self], shape, self.dtype, lambda a: a.transpose(order))
+
+
+@lru_cache(maxsize=4096)
+def _memory_of(key: bytes) -> list[tuple[float, float]]:
+    return []
 
 
 class WeightStore:

@@ -5,7 +5,6 @@ float16 is a storage type only. It is read as float32, and inside an expression 
 
 from __future__ import annotations
 
-from dualnet.support.locks import cached_property
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -15,6 +14,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from dualnet.errors import ModelError
+from dualnet.support.locks import cached_property
 
 BOOL, F16, F32, F64, I32, I64 = map(np.dtype, ("bool", "float16", "float32", "float64", "int32", "int64"))
 

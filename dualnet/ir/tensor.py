@@ -31,7 +31,7 @@ def on_host(memory: AnyArray) -> np.ndarray:
 
 
 def as_array(data: Any, dtype: np.dtype | None, what: str) -> np.ndarray:
-    """`data` as an array of `dtype`. Floats may be rounded; no other value may change."""
+    """`data` as an array of `dtype`. Floats may be rounded, but not to infinity; no other value may change."""
     try:
         array = np.asarray(data)
     except (ValueError, TypeError) as error:
@@ -46,6 +46,8 @@ def as_array(data: Any, dtype: np.dtype | None, what: str) -> np.ndarray:
         converted = array.astype(dtype)
     if dtype.kind != "f" and not np.array_equal(converted, array):
         raise InputError(f"{what} has {array.dtype} values that {dtype} cannot hold")
+    if dtype.kind == "f" and (lost := array[np.isinf(converted) & np.isfinite(array)]).size:
+        raise InputError(f"{what} holds {lost[0]:g}, which overflows {dtype}, whose limit is {np.finfo(dtype).max:g}")
     return converted
 
 

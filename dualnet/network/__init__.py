@@ -172,8 +172,8 @@ class Network:
                 engine.runner.prepare(engine.program, _with_random_state(engine, types, 0))
 
     def _run(self, engine: Engine, feeds: Any, tensors: bool) -> dict[str, Any]:
-        if shortcut := engine.shortcuts.get(signature(feeds)):
-            return shortcut.run(feeds, tensors)
+        if (shortcut := engine.shortcuts.get(signature(feeds))) and (done := shortcut.run(feeds, tensors)) is not None:
+            return done
         results = engine.run(feeds, _live(engine, feeds, next(self._run_numbers)))
         convert = to_tensor if tensors else to_array
         return {name: convert(port, x) for (name, port), x in zip(self._program.outputs.items(), results, strict=True)}

@@ -14,6 +14,7 @@ from dualnet.network.shortcut import Shortcuts
 from dualnet.options import Options
 from dualnet.planning.runner import Runner
 from dualnet.planning.selection import Selector
+from dualnet.support.locks import importing
 from dualnet.support.text import printable
 
 if TYPE_CHECKING:
@@ -30,8 +31,8 @@ class Engine:
         self.runner = Runner(Selector(options))
         self.backend = self.runner.selector.backend
         self.shortcuts = Shortcuts(program)
-        on_host = options.backend in ("cpu", "reference")
-        self._guarded = options.crosscheck == "always" or (options.crosscheck == "first" and not on_host)
+        is_safe = options.backend in ("cpu", "reference") and options.precision == "f32"
+        self._guarded = options.crosscheck == "always" or (options.crosscheck == "first" and not is_safe)
         self._guard: Guard | None = None
         self._users: list[None] = []  # appending and popping are atomic, and cheaper than a lock
         self._unfreed = [None]
@@ -40,7 +41,8 @@ class Engine:
     @property
     def guard(self) -> Guard:
         if self._guard is None:
-            from dualnet.check.guard import Guard
+            with importing:
+                from dualnet.check.guard import Guard
 
             with self.runner.planning:
                 self._guard = self._guard or Guard(self.runner, self.model, self.program)
@@ -52,7 +54,7 @@ class Engine:
         if self.shortcuts.could_serve(feeds):
             plan = self.runner.only_plan(self.program, live)
             if plan is not None and (not self._guarded or plan in self.guard.trusted):
-                self.shortcuts.add(feeds, plan)
+                self.shortcuts.add(feeds, plan, self.guard.overflow if self._guarded else None)
         return results
 
     def __enter__(self) -> Engine:

@@ -9,9 +9,11 @@ from typing import Any
 
 import numpy as np
 
+from dualnet.check.overflow import OverflowWatch
 from dualnet.ir.layout import Layout, from_memory
 from dualnet.ir.program import Program
 from dualnet.ir.tensor import AnyArray, Tensor, on_host, unwrap, wrap
+from dualnet.ops.binary import NoSignError
 from dualnet.planning.plan import Plan
 
 _MOST_SHORTCUTS = 16
@@ -23,10 +25,19 @@ class Shortcut:
     inputs: list[str]
     as_arrays: list[tuple[str, Callable[[AnyArray], np.ndarray]]]
     as_tensors: list[tuple[str, Callable[[AnyArray], Tensor]]]
+    overflow: OverflowWatch | None
 
-    def run(self, feeds: dict[str, Any], tensors: bool) -> dict[str, Any]:
-        inputs = [x if type(x := feeds[name]) is np.ndarray else unwrap(x) for name in self.inputs]
-        pairs = zip(self.as_tensors if tensors else self.as_arrays, self.plan.run(inputs), strict=True)
+    def run(self, feeds: dict[str, Any], tensors: bool) -> dict[str, Any] | None:
+        """None if these feeds' values need the long way after all."""
+        try:
+            outputs = self.plan.run([x if type(x := feeds[name]) is np.ndarray else unwrap(x) for name in self.inputs])
+        except NoSignError:
+            return None
+        if self.overflow is not None:
+            outputs = outputs if tensors else [on_host(memory) for memory in outputs]
+            if self.overflow.suspects(self.plan, outputs):
+                return None
+        pairs = zip(self.as_tensors if tensors else self.as_arrays, outputs, strict=True)
         return {name: convert(memory) for (name, convert), memory in pairs}
 
 
@@ -59,7 +70,7 @@ class Shortcuts(dict[Hashable, Shortcut]):
             for n, x in feeds.items()
         )
 
-    def add(self, feeds: dict[str, Any], plan: Plan) -> None:
+    def add(self, feeds: dict[str, Any], plan: Plan, overflow: OverflowWatch | None) -> None:
         as_arrays: list[tuple[str, Callable[[AnyArray], np.ndarray]]] = []
         as_tensors: list[tuple[str, Callable[[AnyArray], Tensor]]] = []
         for (name, port), value in zip(self._program.outputs.items(), plan.graph.outputs, strict=True):
@@ -68,7 +79,8 @@ class Shortcuts(dict[Hashable, Shortcut]):
             as_tensors.append((name, partial(wrap, layout)))
         if len(self) >= _MOST_SHORTCUTS:
             self.clear()
-        self[signature(feeds)] = Shortcut(plan, [value.name for value in plan.graph.inputs], as_arrays, as_tensors)
+        inputs = [value.name for value in plan.graph.inputs]
+        self[signature(feeds)] = Shortcut(plan, inputs, as_arrays, as_tensors, overflow)
 
 
 def _is_plain(layout: Layout | None) -> bool:

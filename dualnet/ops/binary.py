@@ -13,7 +13,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from dualnet.errors import ModelError
+from dualnet.errors import InputError, ModelError
 from dualnet.ir.expr import BOOL, F32, I32, compute_dtype
 from dualnet.ir.graph import Op, Shape, Type, Value
 from dualnet.ir.layout import WORD_BITS, pack_bits, unpack_bits
@@ -42,6 +42,14 @@ def _pack_planes(planes: np.ndarray) -> np.ndarray:
     return words.reshape(len(words), words.shape[1] * words.shape[2], *words.shape[3:])
 
 
+class NoSignError(InputError):
+    """A NaN was to become a bit. The runner answers by taking the plan that keeps such layers in floats."""
+
+
+def no_sign() -> NoSignError:
+    return NoSignError("a bit cannot hold NaN")
+
+
 @dataclass(frozen=True)
 class PackBits(Op):
     """Compares a float image with bounds `low` and `high` of shape (planes, features).
@@ -50,6 +58,8 @@ class PackBits(Op):
     """
 
     outside: tuple[bool, ...] = (False,)
+    refuses_nan: bool = False
+    """The bits stand for floats that would pass a NaN on, so one raises `NoSignError`."""
 
     def infer(self, x: Value, *bounds: Value) -> Type:
         if x.rank != 4 or compute_dtype(x.dtype) != F32:
@@ -61,6 +71,8 @@ class PackBits(Op):
 
     def reference(self, *arrays: np.ndarray) -> np.ndarray:
         x, (low, high) = arrays[0][:, :, None], (bound.T[:, :, None, None] for bound in arrays[1:])
+        if self.refuses_nan and np.isnan(x).any():
+            raise no_sign()
         return _pack_planes(((low <= x) & (x <= high)) ^ np.array(self.outside)[:, None, None])
 
 

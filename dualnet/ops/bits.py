@@ -29,11 +29,11 @@ def pack(b: Builder, mask: Value, axis: int) -> Value:
 
 
 def pack_within(
-    b: Builder, x: Value, axis: int, low: np.ndarray, high: np.ndarray, outside: tuple[bool, ...] = (False,)
+    b: Builder, x: Value, axis: int, low: np.ndarray, high: np.ndarray, op: PackBits | None = None
 ) -> Value:
     """`PackBits` along any axis of a float tensor."""
     bounds = b.constant(low, F32), b.constant(high, F32)
-    return _along(b, x, axis, lambda image: b.add(PackBits(outside), image, *bounds))
+    return _along(b, x, axis, lambda image: b.add(op or PackBits(), image, *bounds))
 
 
 def unpack(b: Builder, words: Value, axis: int, count: int) -> Value:

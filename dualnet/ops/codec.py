@@ -6,7 +6,6 @@ What is read is held to the ops' own annotations, since a file may come from any
 from __future__ import annotations
 
 import dataclasses
-import importlib
 import pkgutil
 import types
 import typing
@@ -23,6 +22,7 @@ from dualnet.ir.graph import Op, Value, infer
 from dualnet.ir.layout import DTYPE_NAMES, DTYPES
 from dualnet.ops.custom import Custom, CustomOp
 from dualnet.ops.elementwise import Fused, Map, broadcast_shapes
+from dualnet.support.locks import import_late
 
 _STORED_AT_DEFAULT = frozenset(
     """Attention.scale Attention.zero_masked_rows BinaryConv.groups BinaryConv.pad_value BinaryConv.planes Conv.direct
@@ -34,7 +34,7 @@ _STORED_AT_DEFAULT = frozenset(
 
 @cache
 def _op_classes() -> dict[str, type[Op]]:
-    modules = [importlib.import_module(each.name) for each in pkgutil.walk_packages(ops.__path__, f"{ops.__name__}.")]
+    modules = [import_late(each.name) for each in pkgutil.walk_packages(ops.__path__, f"{ops.__name__}.")]
     members = (member for module in modules for member in vars(module).values())
     return {kind.__name__: kind for kind in members if isinstance(kind, type) and issubclass(kind, Op)}
 

@@ -19,11 +19,10 @@ from dualnet.ops.fourier import Fourier
 from dualnet.ops.matmul import Attention, MatMul
 from dualnet.ops.movement import Pad, Transpose
 from dualnet.ops.ordering import Cumulative, TopK
+from dualnet.ops.phases import by_phases
 from dualnet.ops.pooling import Pool
 from dualnet.ops.reduction import ArgReduce, Reduce, Softmax
 from dualnet.ops.scatter import Scatter
-from dualnet.ops.window import Window
-from dualnet.support.integers import ceil_div
 
 _LONGEST_AS_PRODUCT = 512
 
@@ -83,39 +82,7 @@ def _plane_by_plane(op: Conv, b: Builder, x: Value, weights: Value) -> Value:
     return b.transpose(b.reshape(result, (batch, depth, *result.shape[1:])), (0, 2, 1, *rest))
 
 
-@decompose.register
-def _conv_transpose(op: ConvTranspose, b: Builder, x: Value, weights: Value) -> Value:
-    """One ordinary convolution computes every phase of the stride as channels, which are then interleaved."""
-    window, features, rank = op.window, weights.shape[0], op.window.rank
-    taps = tuple(map(ceil_div, window.span, window.stride))
-    for axis in range(rank):
-        weights = _split_phases(op, b, weights, axis, taps[axis])
-    # Phases go outside the features of a group, so that interleaving moves whole pixels.
-    phases = math.prod(window.stride)
-    grouped = b.reshape(weights, (op.groups, features // op.groups, phases, -1))
-    weights = b.reshape(b.transpose(grouped, (0, 2, 1, 3)), (features * phases, -1, *taps))
-    halo, ones = tuple(count - 1 for count in taps), (1,) * rank
-    y = b.add(Conv(Window(taps, ones, ones, halo, halo), op.groups), x, weights)
-
-    image = y.shape[2:]
-    y = b.reshape(y, (y.shape[0], op.groups, *window.stride, features // op.groups, *image))
-    pairs = [axis for i in range(rank) for axis in (3 + rank + i, 2 + i)]
-    full = [count * step for count, step in zip(image, window.stride, strict=True)]
-    y = b.reshape(b.transpose(y, (0, *pairs, 1, 2 + rank)), (y.shape[0], *full, features))
-    y = b.transpose(y, (0, rank + 1, *range(1, rank + 1)))
-    missing = [max(0, cut + n - have) for cut, n, have in zip(window.before, op.size, full, strict=True)]
-    return b.crop(b.pad(y, [0] * y.rank, [0, 0, *missing]), (0, 0, *window.before), (*y.shape[:2], *op.size))
-
-
-def _split_phases(op: ConvTranspose, b: Builder, weights: Value, axis: int, taps: int) -> Value:
-    """Along one axis, turn (out, in, size) into (out * stride, in, taps), flipped and filled with zeros."""
-    size, step, gap = op.window.size[axis], op.window.stride[axis], op.window.dilation[axis]
-    offset = np.arange(step)[:, None] + step * np.arange(taps)[::-1]
-    source = np.where((offset % gap == 0) & (offset // gap < size), offset // gap, size)
-    one_zero = [int(other == 2 + axis) for other in range(weights.rank)]
-    split = b.gather(b.pad(weights, [0] * weights.rank, one_zero), b.constant(source), 2 + axis)
-    moved = b.transpose(split, (0, 2 + axis, *(other for other in range(1, split.rank) if other != 2 + axis)))
-    return b.reshape(moved, (-1, *moved.shape[2:]))
+decompose.register(ConvTranspose, by_phases)
 
 
 @decompose.register
@@ -175,12 +142,16 @@ def _fourier(op: Fourier, b: Builder, x: Value) -> Value | None:
 
 
 def _basis(op: Fourier, length: int) -> np.ndarray:
+    """Its zeros are exact: else the sign of a rounding error would decide the phase of a real signal's middle bin."""
     units = np.eye(2 * length).reshape(-1, length, 2)
-    return Fourier(1, op.inverse).reference(units).reshape(2 * length, -1).astype(F32)
+    basis = Fourier(1, op.inverse).reference(units).reshape(2 * length, -1)
+    return np.where(np.abs(basis) < 1e-12, 0, basis).astype(F32)
 
 
 @decompose.register
-def _pack_bits(op: PackBits, b: Builder, *inputs: Value) -> Value:
+def _pack_bits(op: PackBits, b: Builder, *inputs: Value) -> Value | None:
+    if op.refuses_nan:
+        return None
     (batch, features, *image), planes = inputs[0].shape, len(op.outside)
     low, high = (b.reshape(b.transpose(bound, (1, 0)), (features, planes, 1, 1)) for bound in inputs[1:])
     outside = b.constant(np.array(op.outside)[:, None, None])

@@ -19,7 +19,7 @@ from dualnet.passes.rewrite import Rewriter, Rule, rewrite
 Pass = Callable[[Graph], None]
 
 
-def pipeline(backend: Backend, options: Options) -> list[tuple[str, Pass]]:
+def pipeline(backend: Backend, options: Options, binary: bool = True) -> list[tuple[str, Pass]]:
     """The passes in their order, by name. Tracing has already folded constants and trimmed dead nodes."""
 
     def rules(*rule_list: Rule) -> Pass:
@@ -41,8 +41,9 @@ def pipeline(backend: Backend, options: Options) -> list[tuple[str, Pass]]:
             ("recognise", rules(*patterns.RULES)),
             ("regroup", rules(regroup.split_before_transpose, regroup.keep_rows_apart, narrowing.slice_early)),
             ("absorb_pads", rules(simplify.absorb_pad)),
-            ("binary", partial(binarise, backend, options.limits)),
         ]
+    if options.optimize and binary:
+        passes.append(("binary", partial(binarise, backend, options.limits)))
     passes.append(("decompose", rules(unserved)))
     if options.optimize:
         passes.append(("fold", fold_constants))

@@ -6,6 +6,8 @@ import math
 from collections.abc import Collection
 from itertools import combinations
 
+import numpy as np
+
 from dualnet.backend.strides import dense_strides, reshape_strides
 from dualnet.ir.expr import F16
 from dualnet.ir.graph import Node, Value
@@ -13,7 +15,7 @@ from dualnet.ops.convolution import Conv, ConvTranspose
 from dualnet.ops.elementwise import Map
 from dualnet.ops.matmul import MatMul
 from dualnet.ops.movement import Reshape, Transpose, is_structural
-from dualnet.passes.rewrite import Rewriter, scalar_op, with_constant
+from dualnet.passes.rewrite import MODERATE, Rewriter, scalar_op, with_constant
 
 _MOST_REPEATED = 1 << 14
 
@@ -104,11 +106,30 @@ def fold_into_weights(untouchable: Collection[Node], b: Rewriter, node: Node) ->
     layer = _weighted(b, biased[0] if biased else x)
     if not layer or layer in untouchable or not all(_is_per_feature(c, layer) for c in (constant, *(biased or ())[1:])):
         return None
+    if not all(_largest(c) < MODERATE for c in (constant, *(biased or ())[1:])):
+        return None
     if name in ("add", "sub"):
         if biased:
             return b.map("add", biased[0], b.map(name, biased[1], constant))
         return b.map("add", x, b.map("neg", constant)) if name == "sub" else None
     data, weights = layer.inputs
+    if not _stays_in_range(weights, constant):
+        return None
     factor = b.reshape(constant, (-1,) if isinstance(layer.op, MatMul) else (-1,) + (1,) * (weights.rank - 1))
     scaled = b.add(layer.op, data, b.map(name, weights, factor))
     return b.map("add", scaled, b.map(name, biased[1], constant)) if biased else scaled
+
+
+def _stays_in_range(weights: Value, factor: Value) -> bool:
+    """Whether no weight overflows or vanishes when it is multiplied or divided by the factor."""
+    assert weights.constant and factor.constant
+    sizes, (least, most) = np.abs(factor.constant.array()), weights.constant.magnitudes()
+    if not (sizes > 1 / MODERATE).all():
+        return False
+    reach, kind = float(np.maximum(sizes, 1 / sizes).max()), np.finfo(weights.dtype)
+    return most * reach < float(kind.max) and least / reach > float(kind.smallest_subnormal)
+
+
+def _largest(value: Value) -> float:
+    assert value.constant
+    return value.constant.magnitudes()[1]

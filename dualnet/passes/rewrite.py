@@ -14,6 +14,8 @@ from dualnet.ops.elementwise import Map, copy_op
 from dualnet.ops.movement import ViewOp
 
 COMMUTATIVE = ("add", "mul", "min", "max")
+MODERATE = 1e6
+"""Constants this close to 1 can be inverted, multiplied and moved. Others may overflow, or vanish."""
 _REWRITES_PER_NODE = 200
 
 
@@ -130,10 +132,10 @@ def with_constant(value: Value, op: str) -> tuple[Value, Value] | None:
 
 
 def with_factor(value: Value) -> tuple[Value, float] | None:
-    """`(x, f)` if the value is `x` times a number `f` that is not 0, whether spelled as a product or as a quotient."""
+    """`(x, f)` if the value is `x` times a moderate number `f`, whether spelled as a product or as a quotient."""
     for name in ("mul", "div"):
         if (pair := with_constant(value, name)) and pair[0].shape == value.shape and (amount := number(pair[1])):
-            return pair[0], amount if name == "mul" else 1 / amount
+            return (pair[0], amount if name == "mul" else 1 / amount) if 1 / MODERATE < abs(amount) < MODERATE else None
     return None
 
 

@@ -12,8 +12,6 @@ from dualnet.ops.matmul import MatMul
 from dualnet.passes.rewrite import Rewriter, with_constant, with_factor
 from dualnet.passes.ties import layers_before_jumps
 
-_MODERATE = 1e6  # factors this close to 1 neither overflow nor vanish when inverted or multiplied
-
 
 def rounded_anyway(graph: Graph) -> set[Node]:
     """The `Map`s that work on a layer's sums, and whose last bit therefore means nothing."""
@@ -26,16 +24,11 @@ def rounded_anyway(graph: Graph) -> set[Node]:
     return found
 
 
-def _scaled(value: Value) -> tuple[Value, float] | None:
-    found = with_factor(value)
-    return found if found and 1 / _MODERATE < abs(found[1]) < _MODERATE else None
-
-
 def merge_factors(inexact: Collection[Node], b: Rewriter, node: Node) -> Value | None:
     """A division takes several times as long as a product."""
-    if node not in inexact or node.output.dtype != F32 or not (scaled := _scaled(node.output)):
+    if node not in inexact or node.output.dtype != F32 or not (scaled := with_factor(node.output)):
         return None
     x, factor = scaled
-    if b.uses[x] == 1 and (earlier := _scaled(x)):
+    if b.uses[x] == 1 and (earlier := with_factor(x)):
         return b.map("mul", earlier[0], earlier[1] * factor)
     return b.map("mul", x, factor) if with_constant(node.output, "div") else None

@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
-from dualnet.backend import KernelFailure
-from dualnet.support.locks import cached_property
 import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
-from dualnet.backend import Backend, Executable, Kernel
+from dualnet.backend import Backend, Executable, Kernel, KernelFailure
 from dualnet.ir.graph import Graph, Node, Value
 from dualnet.ir.tensor import AnyArray
 from dualnet.ops.movement import ViewOp
@@ -16,6 +14,7 @@ from dualnet.passes import pipeline
 from dualnet.planning.dump import dump
 from dualnet.planning.selection import Choice, Selector
 from dualnet.planning.snapshot import Snapshot
+from dualnet.support.locks import cached_property
 
 _dump_numbers = itertools.count()
 
@@ -33,14 +32,16 @@ StageRunner = Callable[[Stage, list[AnyArray]], Sequence[AnyArray]]
 class Plan:
     """One graph of concrete shapes, ready to run."""
 
-    def __init__(self, graph: Graph, selector: Selector, rewritten: bool = True) -> None:
+    def __init__(self, graph: Graph, selector: Selector, rewritten: bool = True, binary: bool = True) -> None:
         """The plan takes the graph over, and changes it."""
         options = selector.options
         self.rewritten = rewritten
         """False for a graph that has been through the passes already, such as a reproducer's."""
+        self.binary = binary
+        """False keeps float layers as they are, even where their inputs and weights are signs."""
         self.graph, self._traced = graph, Snapshot(graph)
         number = next(_dump_numbers)
-        passes = pipeline(selector.backend, options) if rewritten else []
+        passes = pipeline(selector.backend, options, binary) if rewritten else []
         for index, (name, apply) in enumerate([("traced", Graph.trim), *passes]):
             apply(graph)
             if options.dump_dir is not None:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from dualnet.backend import KernelFailure
 import contextlib
 from collections import OrderedDict
 from collections.abc import Hashable, Sequence
@@ -11,10 +10,12 @@ from functools import partial
 from typing import Any
 from weakref import WeakValueDictionary
 
+from dualnet.backend import KernelFailure
 from dualnet.errors import blaming
 from dualnet.ir.constant import Constant
 from dualnet.ir.program import Control, Host, Program, Statement, fetch
 from dualnet.ir.tensor import AnyArray
+from dualnet.ops.binary import NoSignError
 from dualnet.planning.plan import Plan
 from dualnet.planning.selection import Selector
 from dualnet.planning.tracing import Live, Trace, pick, trace_program
@@ -44,6 +45,8 @@ class _Segment:
     trace: Trace
     plan: Plan
     following: _Remainder | None
+    in_floats: Plan | None = None
+    """The plan without binary layers, for feeds that bring a NaN to one."""
 
 
 class _Remainder:
@@ -100,7 +103,7 @@ class Runner:
             inputs = [pick(live, slot) for slot in trace.inputs]
             last = outermost and trace.rest is None
             try:
-                outputs = performer.run_plan(segment.plan, inputs, last) if trace.graph.outputs else ()
+                outputs = self._perform(performer, segment, inputs, last) if trace.graph.outputs else ()
             except KernelFailure as failure:
                 with self.planning:
                     if remainder.drop(segment):  # or else another thread has met the same failure
@@ -114,6 +117,13 @@ class Runner:
                 results = self._run_eager(performer, statement, arguments)
                 live.update((name, result) for name, result in zip(statement.outputs, results, strict=False) if name)
             remainder = segment.following
+
+    def _perform(self, performer: Performer, segment: _Segment, inputs: list[AnyArray], last: bool) -> Sequence[Any]:
+        with contextlib.suppress(NoSignError):
+            return performer.run_plan(segment.plan, inputs, last)
+        with self.planning:
+            segment.in_floats = segment.in_floats or Plan(segment.plan.traced.copy(), self.selector, binary=False)
+        return performer.run_plan(segment.in_floats, inputs, last)
 
     def prepare(self, program: Program, types: Live) -> Plan:
         """Build the first plan from the inputs' types alone. Raises `NotFed` if it depends on their values."""

@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
-from dualnet.backend import KernelFailure
-from dualnet.errors import BackendError
 from dataclasses import dataclass, replace
 
-from dualnet.backend import Backend, Kernel, Refusal
+from dualnet.backend import Backend, Kernel, KernelFailure, Refusal
 from dualnet.backend.discovery import open_backend
-from dualnet.errors import InputError, UnsupportedError
+from dualnet.errors import BackendError, InputError, UnsupportedError
 from dualnet.ir.graph import Graph, Node, Value
 from dualnet.ops.decompositions import decompose
 from dualnet.ops.movement import is_structural
@@ -66,7 +64,9 @@ class Selector:
 
     def reject(self, failure: KernelFailure) -> None:
         """Never choose the failed kernels for their nodes again. Raises the failure where that is no way out."""
-        forced = any(self.options.kernels.get(source) == name for sources, name in failure.kernels for source in sources)
+        forced = any(
+            self.options.kernels.get(source) == name for sources, name in failure.kernels for source in sources
+        )
         if forced or failure.kernels <= self._failures.keys():
             raise failure
         self._failures |= dict.fromkeys(failure.kernels, str(failure))

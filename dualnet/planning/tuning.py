@@ -2,13 +2,10 @@
 
 from __future__ import annotations
 
-from dualnet.support.system import replacing
-from dualnet.support.progress import progress
 import hashlib
 import json
 import math
 import os
-import tempfile
 import time
 import warnings
 from collections.abc import Mapping, Sequence
@@ -25,6 +22,8 @@ from dualnet.ops.codec import spell
 from dualnet.ops.elementwise import unfuse
 from dualnet.options import Options
 from dualnet.support import cache
+from dualnet.support.progress import progress
+from dualnet.support.system import replacing
 
 FORMAT, VERSION = "dualnet-tuning", 1
 MAX_CANDIDATES = 24

@@ -1,7 +1,6 @@
 """Each kind of file that users hand us: sound examples, how to damage them, and what reading one means."""
 
 import copy
-import functools
 import math
 import struct
 import tempfile
@@ -14,6 +13,7 @@ import dualnet as dn
 from dualnet.backend import discovery
 from dualnet.planning import tuning
 from dualnet.reference import Reference
+from dualnet.support.locks import cached_property
 from fuzzing import mutations, onnx_seeds
 from graphs import random
 
@@ -42,7 +42,7 @@ def _run_model(content, sound_feeds, backends):
 class Onnx:
     suffix = ".onnx"
 
-    @functools.cached_property
+    @cached_property
     def seeds(self):
         return list(onnx_seeds.models())
 
@@ -59,7 +59,7 @@ class Onnx:
 class Tflite:
     suffix = ".tflite"
 
-    @functools.cached_property
+    @cached_property
     def seeds(self):
         from frontends.tflite import cases, test_control_flow, test_larq, test_mediapipe, test_operators, test_weights
 
@@ -114,7 +114,7 @@ class Spoiler(Reference):
 class Reproducer:
     suffix = ".npz"
 
-    @functools.cached_property
+    @cached_property
     def seeds(self):
         seeds, registered = [], {"spoiler": f"{__name__}:Spoiler"}
         with tempfile.TemporaryDirectory() as folder, mock.patch.dict(discovery._BUILT_IN, registered):
@@ -138,7 +138,7 @@ class Reproducer:
 class TuningFile:
     suffix = ".json"
 
-    @functools.cached_property
+    @cached_property
     def seeds(self):
         def last_kernel(backend, node, deadline):
             return {list(backend.kernels(node))[-1].name: 1.0}

@@ -43,6 +43,9 @@ class Variable:
 class Emitter(Arithmetic):
     """A Python `for` over `range` or `while_` emits a loop, whose body Python runs once. Never `break` from one."""
 
+    status: Vec | None = None
+    """What the routine returns, if not 0."""
+
     def arguments(self, count: int) -> list[Vec]:
         """Begin the routine. All its arguments are int64."""
         word = llvm_type(I64)
@@ -59,7 +62,7 @@ class Emitter(Arithmetic):
         return [kind(*(next(words) for _ in kind._fields)) for kind in kinds]
 
     def finish(self) -> str:
-        self.builder.ret(llvm_type(I64)(0))
+        self.builder.ret(llvm_type(I64)(0) if self.status is None else self.status.ir)
         return str(self.module)
 
     def first_lanes(self, count: Vec, lanes: int) -> Vec:

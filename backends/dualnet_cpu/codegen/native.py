@@ -2,13 +2,9 @@
 
 from __future__ import annotations
 
-from dualnet.support.locks import aside, fork_proof_lock
-from functools import partial
 import hashlib
-import os
-import threading
 from collections.abc import Callable, Hashable
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +12,7 @@ import llvmlite
 import llvmlite.binding as llvm
 
 from dualnet.support import cache as disk
+from dualnet.support.locks import aside, fork_proof_lock, importing
 from dualnet_cpu.codegen.emitter import Emitter
 from dualnet_cpu.host.target import Target, host_target
 
@@ -92,7 +89,8 @@ class outer_loop(Native):
     """Marks a function of int64s or named tuples for numba. It may use `primitives`, but no arrays or exceptions."""
 
     def source(self, target: Target, name: str, parameters: tuple[Any, ...]) -> str:
-        from dualnet_cpu.codegen.numba_bridge import translate
+        with importing:
+            from dualnet_cpu.codegen.numba_bridge import translate
 
         return translate(self.function, name)
 

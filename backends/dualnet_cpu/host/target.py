@@ -32,6 +32,7 @@ declare <16 x float> @llvm.fmuladd.v16f32(<16 x float>, <16 x float>, <16 x floa
 declare <8 x i64> @llvm.ctpop.v8i64(<8 x i64>)
 declare <8 x i64> @llvm.bswap.v8i64(<8 x i64>)
 """
+_SUM = "define <2 x i64> @sum(<2 x i64> %a, <2 x i64> %b) { %c = add <2 x i64> %a, %b  ret <2 x i64> %c }"
 
 
 @dataclass(frozen=True)
@@ -80,6 +81,12 @@ def probe_target(triple: str, cpu: str, features: str = "") -> Target:
     return Target(triple, cpu, features, width, registers, "vcvtph2ps" in code, "vpopcntq" in code, shuffles)
 
 
+def _has_sse2(cpu: str) -> bool:
+    """Asked in 32-bit mode, where a name that LLVM does not know leaves the process alive."""
+    generator = Target("i686-unknown-unknown", cpu, "").code_generator()
+    return "paddq" in generator.emit_assembly(llvm.parse_assembly(_SUM, llvm.create_context()))
+
+
 @cache
 def host_target() -> Target:
     """This CPU, or the narrower one that `NUMBA_CPU_NAME` and `NUMBA_CPU_FEATURES` name."""
@@ -91,6 +98,8 @@ def host_target() -> Target:
     host = replace(probe_target(triple, llvm.get_host_cpu_name(), features), l1_bytes=_cache_bytes(0, 32 << 10))
     if not (name := os.environ.get("NUMBA_CPU_NAME")):
         return host
+    if host.is_x86 and name != "generic" and not _has_sse2(name):
+        raise BackendError(f"NUMBA_CPU_NAME={name} names no 64-bit CPU that LLVM knows; this one is {host.cpu}")
     named = probe_target(triple, name, os.environ.get("NUMBA_CPU_FEATURES", ""))
     if named.vector_bytes > host.vector_bytes or named.counts_bits > host.counts_bits:
         raise BackendError(f"NUMBA_CPU_NAME={name} asks for instructions that this CPU ({host.cpu}) lacks")

@@ -13,6 +13,7 @@ from dualnet.backend.strides import Arrangement
 from dualnet.ir.graph import Node
 from dualnet.ops.custom import Custom, CustomOp
 from dualnet.schedule import Task
+from dualnet.support.locks import importing
 from dualnet_cpu.kernels.common.families import family
 from dualnet_cpu.kernels.common.launch import CpuKernel, HostLaunch, Machine
 
@@ -48,7 +49,8 @@ def _flat_and_read_only(array: np.ndarray) -> np.ndarray:
 
 def _compile(op: Custom, node: Node) -> Callable[..., None]:
     """A plain function gets bounds checks. One that the user has decorated is taken as it is."""
-    import numba
+    with importing:
+        import numba
 
     definition = op.definition
     if definition.cpu is not None and numba.extending.is_jitted(definition.cpu):

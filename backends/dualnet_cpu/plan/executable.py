@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from dualnet.support.progress import progress
 import ctypes
 import itertools
 import time
@@ -18,6 +17,7 @@ from dualnet.ir.graph import Graph
 from dualnet.ir.tensor import AnyArray
 from dualnet.memory import assign_offsets
 from dualnet.schedule import Schedule
+from dualnet.support.progress import progress
 from dualnet_cpu.host.allocation import CACHE_LINE
 from dualnet_cpu.kernels.common.launch import MAX_JOBS, CpuKernel, HostLaunch, Launch, Machine
 from dualnet_cpu.plan.bands import chain_launch, find_chains

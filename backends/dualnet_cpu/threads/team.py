@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-import contextlib
-from dualnet.support.locks import aside, on_fork
 import atexit
+import contextlib
 import ctypes
-import os
 import threading
 import time
 from collections.abc import Callable
@@ -14,6 +12,7 @@ from typing import Any
 
 import numpy as np
 
+from dualnet.support.locks import aside, on_fork
 from dualnet_cpu.codegen.native import outer_loop
 from dualnet_cpu.host.allocation import aligned_zeros
 from dualnet_cpu.threads import loops

@@ -2,21 +2,17 @@
 
 from __future__ import annotations
 
-from dualnet_opencl.device.isolation import FORKED, TOO_SLOW, is_forked, is_sheltered, probe_code, run_probe
-import json
 import os
-import subprocess
-import sys
 from dataclasses import dataclass, replace
 from functools import cache
 from numbers import Integral
-from pathlib import Path
 from typing import Any
 
 from dualnet.backend import Device
 from dualnet.errors import BackendError, InputError
 from dualnet.support import cache as disk_cache
 from dualnet_opencl.device import probe
+from dualnet_opencl.device.isolation import FORKED, TOO_SLOW, is_forked, is_sheltered, probe_code, run_probe
 from dualnet_opencl.device.target import Target
 
 _INSTALL = (

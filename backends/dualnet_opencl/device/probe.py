@@ -7,13 +7,12 @@ Listing imports nothing of dualnet, so that it is quick.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from typing import TextIO
 import contextlib
 import json
 import sys
 import warnings
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, TextIO
 
 MARK = "dualnet-probe "
 """Starts each line of ours. Drivers print too."""

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from dualnet.support.locks import on_fork
 import ctypes
-import os
 import weakref
+
+from dualnet.support.locks import on_fork
 
 _holders: weakref.WeakSet[object] = weakref.WeakSet()
 

@@ -16,6 +16,7 @@ import numpy as np
 import pyopencl as cl
 
 from dualnet.errors import BackendError
+from dualnet.support.locks import aside, importing
 
 # Enqueues each row (kernel, global size, local size) of a table, without events, and waits for the queue.
 _REPLAY = """
@@ -56,15 +57,21 @@ _ENQUEUE, _FINISH = (ctypes.cast(call, _POINTER) for call in (_loader.clEnqueueN
 
 @cache
 def _replay() -> Any:
-    from llvmlite import binding
+    """llvmlite's lock survives neither a fork nor Ctrl-C."""
+    return next(aside([_compile_replay]))
 
-    binding.initialize_native_target()
-    binding.initialize_native_asmprinter()
-    machine = binding.Target.from_default_triple().create_target_machine(opt=0)
-    engine = binding.create_mcjit_compiler(binding.parse_assembly(_REPLAY, binding.create_context()), machine)
-    engine.finalize_object()
-    signature = ctypes.CFUNCTYPE(ctypes.c_int, *[_POINTER] * 4, ctypes.c_int64)
-    function: Any = signature(engine.get_function_address("replay"))
+
+def _compile_replay() -> Any:
+    with importing:
+        from llvmlite import binding
+
+        binding.initialize_native_target()
+        binding.initialize_native_asmprinter()
+        machine = binding.Target.from_default_triple().create_target_machine(opt=0)
+        engine = binding.create_mcjit_compiler(binding.parse_assembly(_REPLAY, binding.create_context()), machine)
+        engine.finalize_object()
+        signature = ctypes.CFUNCTYPE(ctypes.c_int, *[_POINTER] * 4, ctypes.c_int64)
+        function: Any = signature(engine.get_function_address("replay"))
     function.engine = engine  # owns the code
     return function
 

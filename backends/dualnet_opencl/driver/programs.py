@@ -2,21 +2,19 @@
 
 from __future__ import annotations
 
-from functools import partial
-from typing import NamedTuple
-from dualnet.support.locks import aside
-from dualnet.support.progress import progress
 import os
 import threading
 from collections import OrderedDict
 from collections.abc import Sequence
-from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
 import pyopencl as cl
 
 from dualnet.errors import BackendError
 from dualnet.support import cache
+from dualnet.support.locks import aside
+from dualnet.support.progress import progress
 from dualnet_opencl.codegen.launch import Launch
 from dualnet_opencl.device import hopper
 from dualnet_opencl.device.target import Target

@@ -35,7 +35,9 @@ def build_steps(tasks: Sequence[Task], target: Target, programs: Programs) -> li
             elif program.max_group < tried[step].max_group:
                 targets[step] = replace(target, max_group=program.max_group)
             else:
-                problems[step] = f"the kernel {launch.name} needs groups of {launch.group_size}, not {program.max_group}"
+                problems[step] = (
+                    f"the kernel {launch.name} needs groups of {launch.group_size}, not {program.max_group}"
+                )
         for step in targets:
             steps[step] = []
     if problems:

@@ -2,9 +2,6 @@
 
 from __future__ import annotations
 
-from dualnet.backend import KernelFailure
-from dualnet.errors import BackendError
-from dualnet_opencl.plan.building import build_steps
 import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -13,8 +10,9 @@ from typing import Any, cast
 import numpy as np
 import pyopencl as cl
 
-from dualnet.backend import Executable, Kernel, Observation
+from dualnet.backend import Executable, Kernel, KernelFailure, Observation
 from dualnet.backend.strides import Buffer, View, dense_strides
+from dualnet.errors import BackendError
 from dualnet.ir.constant import WeightStore
 from dualnet.ir.graph import Graph, Node
 from dualnet.ir.tensor import AnyArray
@@ -29,7 +27,7 @@ from dualnet_opencl.driver.forks import keep_in_children
 from dualnet_opencl.driver.native import LaunchTable
 from dualnet_opencl.driver.runtime import Allocation, ClArray, Runtime, driver_call
 from dualnet_opencl.kernels.elementwise import copier, copy_launch
-from dualnet_opencl.kernels.registry import Variant
+from dualnet_opencl.plan.building import build_steps
 from dualnet_opencl.plan.foresight import Foresight
 from dualnet_opencl.plan.workspace import Workspace, WorkspacePool
 

@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import itertools
-from dualnet.support.locks import cached_property
 import contextlib
+import itertools
 import threading
 import time
 import weakref
@@ -15,6 +14,7 @@ import numpy as np
 import pyopencl as cl
 
 from dualnet.errors import BackendError
+from dualnet.support.locks import cached_property
 from dualnet_opencl.driver.forks import keep_in_children
 from dualnet_opencl.driver.runtime import Allocation, Runtime
 

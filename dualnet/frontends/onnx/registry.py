@@ -10,7 +10,6 @@ in `Context` tell a function about its node instead.
 
 from __future__ import annotations
 
-from dualnet.support.locks import cached_property
 import inspect
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -22,6 +21,7 @@ import numpy as np
 from dualnet.errors import DualnetError, ModelError, UnsupportedError
 from dualnet.frontends.onnx.datatypes import native
 from dualnet.ir.program import Control, Host, Inline, Lower
+from dualnet.support.locks import cached_property
 
 NEWEST_OPSET = 29
 MICROSOFT = "com.microsoft"

@@ -12,6 +12,7 @@ from dualnet.frontends.onnx.registry import NEWEST_OPSET
 from dualnet.frontends.source import Source
 from dualnet.ir.graph import Value
 from dualnet.ir.program import Statement
+from dualnet.support.locks import importing
 
 _TYPE_CODES = {dtype: code for code, dtype in NATIVE.items()}
 _TYPE_ATTRIBUTES = ("output_datatype", "output_type", "softmax_precision", "stash_type")
@@ -19,7 +20,8 @@ _MAX_DEPTH = 32
 
 
 def _schema(name: str, opset: int) -> Any:
-    from onnx import defs
+    with importing:
+        from onnx import defs
 
     return defs.get_schema(name, opset) if 1 <= opset <= defs.onnx_opset_version() and defs.has(name, opset) else None
 
@@ -54,7 +56,8 @@ def problems(schema: Any, attributes: Mapping[str, Any], site: Statement) -> Ite
 
 
 def _encode(name: str, value: Any, kind: Any) -> Any:
-    from onnx import helper
+    with importing:
+        from onnx import helper
 
     try:
         return helper.make_attribute(name, value, attr_type=int(kind))
@@ -66,7 +69,8 @@ def body(
     schema: Any, attributes: Mapping[str, Any], opset: int, inputs: Sequence[Any], outputs: Sequence[str]
 ) -> bytes:
     """The encoded function for a node with these inputs."""
-    from onnx import TypeProto, helper
+    with importing:
+        from onnx import TypeProto, helper
 
     if not all(x is None or isinstance(x, Value) for x in inputs):
         raise ModelError("its inputs must be tensors")

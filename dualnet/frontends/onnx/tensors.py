@@ -18,6 +18,7 @@ from dualnet.frontends.strangers import identify, is_failed_download
 from dualnet.ir.constant import Constant
 from dualnet.limits import Limits
 from dualnet.support.integers import ceil_div
+from dualnet.support.locks import importing
 
 _READ_AT_ONCE = 16 << 10
 """Tensors of up to so many bytes stay in memory. Others are read each time, so that only a packed copy is kept."""
@@ -109,10 +110,17 @@ def _beside(model: Path, location: str) -> Path:
         home = model.resolve().parent
         folder = model.parent.resolve() if (model.parent / relative).exists() else home
         path = (folder / relative).resolve()
-        # The Hugging Face cache links every file of a snapshot into one folder of blobs.
-        if path.is_relative_to(folder) or (path.parent == home and home.name == "blobs"):
+        if path.is_relative_to(folder) or _is_in_hub_cache(folder / relative, path):
             return path
     raise ModelError(f"its side file {location!r} is outside the model's folder")
+
+
+def _is_in_hub_cache(link: Path, target: Path) -> bool:
+    """The Hugging Face cache links a snapshot's files to its repository's blobs, or to blobs that all of them share."""
+    repository = next((parent.parent for parent in link.parent.resolve().parents if parent.name == "snapshots"), None)
+    if repository is None or not link.is_symlink():
+        return False
+    return any(target.is_relative_to((home / "blobs").resolve()) for home in (repository, repository.parent))
 
 
 def _listed(tensor: proto.Tensor, dtype: np.dtype, narrow: Narrow | None) -> Span:
@@ -140,6 +148,7 @@ def _widen(span: Span, narrow: Narrow, count: int) -> np.ndarray:
     codes = _view(span, np.dtype(np.uint16 if narrow.bits == 16 else np.uint8))
     if narrow.bits < 8:
         codes = (codes[:, None] >> np.arange(0, 8, narrow.bits, dtype="u1")).ravel()[:count] & ((1 << narrow.bits) - 1)
-    import ml_dtypes
+    with importing:
+        import ml_dtypes
 
     return codes.view(getattr(ml_dtypes, narrow.name)).astype(narrow.held_as)

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from dualnet.errors import ModelError
+from dualnet.support.locks import importing
 
 _MAX_FLEX_DEPTH = 16
 
@@ -96,7 +97,8 @@ class Table:
 
 def read_flex_map(content: bytes) -> dict[str, Any] | None:
     """A FlexBuffers map as plain Python values, or None if the content is anything else."""
-    from flatbuffers import flexbuffers
+    with importing:
+        from flatbuffers import flexbuffers
 
     budget = iter(range(len(content)))
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from dualnet.support.locks import cached_property
 import inspect
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
@@ -19,6 +18,7 @@ from dualnet.ir.graph import Value
 from dualnet.ir.program import Host, Lower
 from dualnet.limits import Limits
 from dualnet.ops.builder import Builder
+from dualnet.support.locks import cached_property
 
 F = TypeVar("F", bound=Callable[..., Any])
 Mode = Literal["real", "stored", "moves", "complex", "random", "host"]

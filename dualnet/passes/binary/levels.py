@@ -20,7 +20,7 @@ _MAX_DEPTH = 16
 
 
 def levels(value: Value) -> Levels:
-    """The sign of NaN counts as 0 here."""
+    """The sign of NaN is left out: packing refuses it when it occurs."""
     return _of_value(value, 0, {})
 
 

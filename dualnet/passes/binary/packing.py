@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from dualnet.support.locks import cached_property
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
@@ -19,6 +18,7 @@ from dualnet.ops.pooling import Pool
 from dualnet.passes.binary.chains import Features, Function, Link, chain_to, falls, pooling_in
 from dualnet.passes.binary.levels import levels
 from dualnet.passes.rewrite import Rewriter, sources_of
+from dualnet.support.locks import cached_property
 
 Test = Callable[[np.ndarray], np.ndarray]
 """Says which values set the bit of one plane. It never turns from true to false as they rise."""
@@ -86,6 +86,10 @@ class _Chain:
     def _function(self) -> Function:
         return Function(self.links)
 
+    @property
+    def passes_nan(self) -> bool:
+        return bool(np.isnan(self._function(np.array([np.nan], F32))).any())
+
     def first_bits(self, values: np.ndarray) -> np.ndarray:
         """The bits (planes, features) for values of the source that broadcast to that shape."""
         results = np.broadcast_to(self._function(values), (len(self.tests), self.features.length))
@@ -146,7 +150,8 @@ def _from_floats(b: Rewriter, chain: _Chain) -> Value | None:
     low, high = np.where(low > high, 1, low), np.where(low > high, 0, high)  # an empty range, clear of NaN
     if (axis := features.axis(x.shape)) is None:
         x, axis = b.reshape(x, (*features, -1)), 1
-    return bits.pack_within(b, x, axis, _nth_float(low), _nth_float(high), tuple(if_nan[:, 0].tolist()))
+    op = PackBits(tuple(if_nan[:, 0].tolist()), chain.passes_nan)
+    return bits.pack_within(b, x, axis, _nth_float(low), _nth_float(high), op)
 
 
 def _nth_float(index: np.ndarray) -> np.ndarray:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import operator
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -10,10 +11,10 @@ import numpy as np
 
 from dualnet.backend.binary_layer import PACKED, key_ranges
 from dualnet.backend.strides import Buffer
-from dualnet.ir.expr import F32, I32
+from dualnet.ir.expr import F32, I32, I64
 from dualnet.ir.graph import Node
 from dualnet.ir.layout import WORD_BITS
-from dualnet.ops.binary import U32, PackBits, PoolBits, word_count
+from dualnet.ops.binary import U32, PackBits, PoolBits, no_sign, word_count
 from dualnet.schedule import Task
 from dualnet.support.integers import ceil_div, round_up
 from dualnet_cpu.codegen.emitter import Emitter
@@ -57,27 +58,45 @@ def _used_bits(e: Emitter, p: Any, word: Vec) -> Vec:
     return ((e.constant(1) << e.min(p.features - word * WORD_BITS, WORD_BITS)) - 1).cast(U32)
 
 
+class _NanWatch:
+    """Makes the routine fail if it has loaded a NaN, for an op that refuses them."""
+
+    def __init__(self, e: Emitter, op: PackBits, lanes: int) -> None:
+        self._e, self._wanted, self._lanes = e, op.refuses_nan, lanes
+        self._seen = e.variable(e.constant(0, I32, lanes))
+
+    def watch(self, x: Vec) -> Vec:
+        for first in range(0, x.lanes * self._wanted, self._lanes):
+            part = x.shuffle(range(first, first + self._lanes))
+            self._seen.value |= self._e.select(part.ne(part), self._e.constant(-1, I32), 0)
+        return x
+
+    def report(self) -> None:
+        self._e.status = self._seen.value.fold(operator.or_).ne(0).cast(I64)
+
+
 @routine
-def pack_pixels(e: Emitter, form: Form, outside: tuple[bool, ...]) -> None:
+def pack_pixels(e: Emitter, form: Form, op: PackBits) -> None:
     """A vector is the features of one pixel."""
-    block = block_of(e)
-    p = e.read(_Packing, block.arguments)
+    block, outside, lanes = block_of(e), op.outside, e.target.lanes(F32)
+    p, nan = e.read(_Packing, block.arguments), _NanWatch(e, op, lanes)
     for top, _, count in runs(e, form, p.source, block.first_row, block.stop_row - block.first_row):
         for row in e.range(0, count):
             cursor = top.down(row)
             for feature, mask in e.vectors(0, p.features, WORD_BITS):
-                keys, word = _keys(cursor.load(1, feature, WORD_BITS, mask)), feature >> 5
+                keys, word = _keys(nan.watch(cursor.load(1, feature, WORD_BITS, mask))), feature >> 5
                 for plane, inverted in enumerate(outside):
                     shift, limit = _range(e, p, plane, feature, WORD_BITS)
                     inside = (keys + shift < limit).view(U32)
                     cursor.store(word * len(outside) + plane, inside ^ _used_bits(e, p, word) if inverted else inside)
+    nan.report()
 
 
 @routine
-def pack_planes(e: Emitter, dtype: np.dtype, outside: tuple[bool, ...]) -> None:
+def pack_planes(e: Emitter, dtype: np.dtype, op: PackBits) -> None:
     """A vector is pixels of one feature, and each lane collects the bits of a word."""
-    block, lanes, planes = block_of(e), e.target.lanes(F32), len(outside)
-    p = e.read(_Packing, block.arguments)
+    block, lanes, outside, planes = block_of(e), e.target.lanes(F32), op.outside, len(op.outside)
+    p, nan = e.read(_Packing, block.arguments), _NanWatch(e, op, lanes)
     collected = [e.stack(4 * (_PIECE + lanes)) for _ in outside]
     for index in e.range(block.first_row, block.stop_row):
         image, piece = index // p.pieces, index % p.pieces
@@ -94,7 +113,7 @@ def pack_planes(e: Emitter, dtype: np.dtype, outside: tuple[bool, ...]) -> None:
                 ranges = [[_range(e, p, plane, feature, 1) for feature in features] for plane in range(planes)]
                 masks = [e.constant(1, U32) << (bit + i).cast(U32) for i in range(_FEATURES_AT_ONCE)]
                 for at, mask in e.vectors(0, stop - first, lanes):
-                    keys = [_keys(e.load(line + at * dtype.itemsize, dtype, lanes, mask)) for line in lines]
+                    keys = [_keys(nan.watch(e.load(line + at * dtype.itemsize, dtype, lanes, mask))) for line in lines]
                     for line in lines:
                         e.prefetch(line + at * dtype.itemsize + _FEATURES_AT_ONCE * p.feature_stride)
                     for bits, own in zip(collected, ranges, strict=True):
@@ -108,6 +127,7 @@ def pack_planes(e: Emitter, dtype: np.dtype, outside: tuple[bool, ...]) -> None:
                     inside = e.load(collected[plane] + 4 * at, U32)
                     target = output + 4 * (at * p.words * planes + plane)
                     e.store(target, inside ^ _used_bits(e, p, word) if inverted else inside)
+    nan.report()
 
 
 @family(PackBits)
@@ -125,10 +145,13 @@ def pack_bits(node: Node, machine: Machine) -> Iterator[CpuKernel]:
             pieces = round_up(pieces, machine.threads) if pieces > machine.threads else pieces
             strides = x.strides[0] * size, x.strides[1] * size
             record = _Packing(ranges, features, word_count(features), x, output, *strides, area, pieces)
-            return [sweep(machine, pack_planes.address(x.dtype, op.outside), record, batch * pieces, 1, cycles)]
+            launch = sweep(machine, pack_planes.address(x.dtype, op), record, batch * pieces, 1, cycles)
+            return [launch._replace(error=no_sign)]
         sink = make_sink([output, x], None, 0, loops([output, x], (0, 2, 3)), (features, (1, x.strides[1])))
         record = _Packing(ranges, features, word_count(features), sink.words)
-        return [sweep(machine, pack_pixels.address(sink.form, op.outside), record, sink.rows, 1, cycles)]
+        return [
+            sweep(machine, pack_pixels.address(sink.form, op), record, sink.rows, 1, cycles)._replace(error=no_sign)
+        ]
 
     if low and high:
         yield CpuKernel(name="binary_pack", writes=[PACKED], launches=launches)

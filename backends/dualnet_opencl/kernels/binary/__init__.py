@@ -15,7 +15,7 @@ from dualnet.backend.strides import View
 from dualnet.ir.constant import Constant
 from dualnet.ir.graph import Node
 from dualnet.ir.layout import WORD_BITS
-from dualnet.ops.binary import U32, BinaryConv, BinaryConvToBits, PackBits, PoolBits, word_count
+from dualnet.ops.binary import U32, BinaryConv, BinaryConvToBits, PackBits, PoolBits, no_sign, word_count
 from dualnet.ops.elementwise import unfuse
 from dualnet.schedule import Task
 from dualnet.support.integers import ceil_div, round_up
@@ -48,6 +48,9 @@ def _pack(task: Task, target: Target) -> Iterator[Launch]:
     launch = Launch("binary_pack", target)
     lanes = _feature_lanes(x)
     launch.define(PLANES=len(op.outside), FEATURES_ADJACENT=lanes > 1, WHOLE_WORDS=features % WORD_BITS == 0)
+    launch.define(REFUSES_NAN=op.refuses_nan)
+    if op.refuses_nan:
+        launch.may_fail(no_sign())
     launch.read("input", x, PIXELS, lanes)
     launch.pointer("ranges", _uploaded(key_ranges(low, high)))
     launch.pointer("output", task.outputs[0], writes=True)

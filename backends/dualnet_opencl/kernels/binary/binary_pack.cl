@@ -19,6 +19,11 @@ KERNEL(binary_pack) {
         int feature = 32 * word + 4 * v;
         keys[v] = as_int4(LOAD_FOUR(feature));
     }
+#if REFUSES_NAN
+    int4 nan = 0;
+    UNROLL for (int v = 0; v < 8; v++) nan |= (keys[v] & 0x7fffffff) > 0x7f800000;
+    if (any(nan)) fail();
+#endif
     UNROLL for (int v = 0; v < 8; v++) keys[v] ^= keys[v] >> 31 & 0x7fffffff;
 
     UNROLL for (int plane = 0; plane < PLANES; plane++) {
