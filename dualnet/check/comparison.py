@@ -116,8 +116,8 @@ class Comparison(Performer):
         keep_f32 = tuple(dict.fromkeys(self._keep_f32))
         return Report(sides, steps, self._outputs, keep_f32, _reproducer=self._evidence.get(first) if first else None)
 
-    def meet(self, name: str, array: np.ndarray, node: Node, result: StepResult) -> None:
-        """Called with each named tensor that the subject's steps produce."""
+    def meet(self, seen: Seen, result: StepResult) -> None:
+        """Called with each of the subject's steps."""
 
     def _enlist(self, index: int, plan: Plan, inputs: list[AnyArray]) -> _Party:
         side = self._sides[index]
@@ -144,8 +144,8 @@ class Comparison(Performer):
             for row in heapq.merge(*streams, key=lambda row: row.result.position):
                 rows.append(row)
                 boundary = row.party.boundaries.get(row.node)
-                if boundary and row.seen and row.party is parties[0]:
-                    self.meet(boundary.value.name, boundary.read(row.seen), row.node, row.result)
+                if row.seen and row.party is parties[0]:
+                    self.meet(row.seen, row.result)
                 if boundary is None or offered[key := _key(boundary)] < 2:
                     self._settle(row)
                 elif waiting.setdefault(key, row) is not row:

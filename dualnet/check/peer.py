@@ -7,7 +7,7 @@ is also cut there, and fed our tensors, so that a single run computes each piece
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -19,7 +19,9 @@ from dualnet.check.comparison import Comparison
 from dualnet.check.findings import SideInfo, StepResult
 from dualnet.check.report import Report
 from dualnet.check.side import Side
+from dualnet.check.walk import Seen
 from dualnet.errors import BackendError, InputError
+from dualnet.frontends.onnx.tensors import beside
 from dualnet.frontends.source import Source, is_tflite
 from dualnet.ir.expr import F16, F64
 from dualnet.ir.graph import Node, Value
@@ -43,9 +45,14 @@ class PeerComparison(Comparison):
         self._produced = {name: node for node in self._model.graph.node for name in node.output}
         self._ours: dict[str, tuple[np.ndarray, float, StepResult]] = {}  # with each one's allowance
 
-    def meet(self, name: str, array: np.ndarray, node: Node, result: StepResult) -> None:
-        if name in self._produced:
-            self._ours.setdefault(name, (array, _SLACK * gaps.step_allowance(node, WINOGRAD_ROUNDING), result))
+    def meet(self, seen: Seen, result: StepResult) -> None:
+        """Cutting at the views too leaves no way for a piece to start from the peer's own rounding of an earlier one."""
+        allowed = _SLACK * gaps.step_allowance(seen.node, WINOGRAD_ROUNDING)
+        for name, array in seen.named:
+            if name in self._produced and name not in self._ours:
+                # A small part of a result has the rounding errors of the whole.
+                share = min(_scale(array) / max(map(_scale, seen.outputs)), 1)
+                self._ours[name] = array, allowed / share, result
 
     def report_against_peer(self, feeds: Mapping[str, Any], outputs: Mapping[str, Any]) -> Report:
         """`outputs` are ours for the same feeds."""
@@ -85,8 +92,7 @@ class PeerComparison(Comparison):
         allowed = _HALF_TOLERANCE if halves else allowed
         got, want = theirs.astype(F64), ours.astype(F64)
         with np.errstate(all="ignore"):
-            scale = np.abs(want[np.isfinite(want)]).max(initial=0) or 1.0
-            error = np.nan_to_num(np.abs(got - want) / scale, nan=np.inf, posinf=np.inf)
+            error = np.nan_to_num(np.abs(got - want) / _scale(ours), nan=np.inf, posinf=np.inf)
             error = np.where((got == want) | (np.isnan(got) & np.isnan(want)), 0, error)
             wrong = np.asarray(error > (allowed if ours.dtype.kind == "f" else 0))
             ties = int(wrong.sum())
@@ -136,6 +142,10 @@ def _jumps(node: Node) -> bool:
     return not op.moves_data and node.output.dtype.kind != "f" and any(x.dtype.kind == "f" for x in node.inputs)
 
 
+def _scale(array: np.ndarray) -> float:
+    return float(np.abs(array[np.isfinite(array)].astype(F64)).max(initial=0)) or 1.0
+
+
 def _apart(ours: np.ndarray, theirs: Any) -> float:
     return gaps.measure(ours.astype(F64), theirs.astype(F64)).error if np.shape(theirs) == ours.shape else np.inf
 
@@ -150,7 +160,6 @@ def _import_runtime() -> Any:
 
 
 def _load(model: Any) -> Any:
-    """Our reader has accepted the model by now, and has checked where its side files lie."""
     with importing:
         import onnx
 
@@ -158,8 +167,24 @@ def _load(model: Any) -> Any:
         raise InputError("only an ONNX model can be checked against ONNX Runtime")
     try:
         proto = onnx.load_model_from_string(model.whole())
-        if model.path is not None:
-            onnx.load_external_data_for_model(proto, os.fspath(model.path.parent))
+        for tensor in _tensors_in(proto):  # onnx's own reader refuses the links in a Hugging Face cache
+            if model.path is not None and tensor.data_location == onnx.TensorProto.EXTERNAL:
+                place = onnx.external_data_helper.ExternalDataInfo(tensor)
+                content = np.fromfile(
+                    beside(model.path, place.location), np.uint8, place.length or -1, "", place.offset or 0
+                )
+                tensor.raw_data, tensor.data_location = content.tobytes(), onnx.TensorProto.DEFAULT
+                del tensor.external_data[:]
     except Exception as error:
         raise BackendError(f"the model cannot be handed to ONNX Runtime: {error}") from error
     return proto
+
+
+def _tensors_in(message: Any) -> Iterator[Any]:
+    if message.DESCRIPTOR.name == "TensorProto":
+        yield message
+        return
+    for field, content in message.ListFields():
+        if field.message_type is not None:
+            for part in [content] if hasattr(content, "ListFields") else content:
+                yield from _tensors_in(part)

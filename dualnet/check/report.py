@@ -14,6 +14,7 @@ from dualnet.check.findings import FORMAT_VERSION, Findings, SideInfo, StepResul
 from dualnet.check.page import render
 from dualnet.check.reproducer import Reproducer
 from dualnet.errors import InputError
+from dualnet.support.system import replacing
 from dualnet.support.text import printable, table
 
 _CONTEXT, _MOST_ROWS, _MOST_FAULTS, _NAME_WIDTH = 3, 12, 5, 60
@@ -122,6 +123,7 @@ def _finite(fields: Mapping[str, Any]) -> dict[str, Any]:
 
 def _write(path: str | os.PathLike[str], content: bytes) -> None:
     try:
-        Path(path).write_bytes(content)
+        with replacing(Path(path)) as draft:
+            draft.write_bytes(content)
     except OSError as error:
         raise InputError(f"cannot write {os.fspath(path)!r}: {error.strerror}") from error

@@ -29,6 +29,8 @@ class Seen:
     outputs: Sequence[np.ndarray]
     damage: str = ""
     """What is amiss with the data that reached it."""
+    named: Sequence[tuple[str, np.ndarray]] = ()
+    """The model's tensors that it completes: its results, and the views of them."""
 
     def inputs(self) -> list[np.ndarray]:
         pairs = zip(self.node.inputs, self.read, strict=True)
@@ -93,7 +95,7 @@ class Walk:
             observed = stage.executable.observe(inputs)
             with suppress(InputError) if self.error else nullcontext():
                 for (node, kernel), (read, written) in zip(stage.executable.steps, observed, strict=True):
-                    yield Seen(stage, node, kernel, read, written, ledger.enter(node, read, written))
+                    yield Seen(stage, node, kernel, read, written, ledger.enter(node, read, written), ledger.named)
             if outputs:
                 self.unrepeated += ledger.compare_outputs(outputs)
 
@@ -114,12 +116,13 @@ class _Ledger:
                 self._readers[value].append(node)
         self._held: dict[Value, tuple[np.ndarray, int]] = {}  # with the number of the step that wrote it
         self._done = -1
+        self.named: list[tuple[str, np.ndarray]] = []
         for value, memory in zip(graph.inputs, inputs, strict=True):
             self._hold(value, on_host(memory))
 
     def enter(self, node: Node, read: Sequence[np.ndarray | None], written: Sequence[np.ndarray]) -> str:
         """Note one step. If it did not find in its inputs what was put there, say so."""
-        damage = ""
+        damage, self.named = "", []
         for index, (value, array) in enumerate(zip(node.inputs, read, strict=True)):
             if array is not None and value in self._held and not gaps.identical(array, self._held[value][0]):
                 expected, writer = self._held[value]
@@ -145,6 +148,7 @@ class _Ledger:
         pending = [(value, array)]
         while pending:
             value, array = pending.pop()
+            self.named += [(value.name, array)] if value.name else []
             if self._unread[value]:
                 self._held[value] = array, self._done
             for view in self._readers.pop(value, ()):

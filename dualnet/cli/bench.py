@@ -12,7 +12,14 @@ from typing import Any
 
 import numpy as np
 
-from dualnet.cli.common import add_network_arguments, feeds_or_plausible, open_network, usable_backends
+from dualnet.check import gaps
+from dualnet.cli.common import (
+    add_network_arguments,
+    feeds_or_plausible,
+    minding_made_up_inputs,
+    open_network,
+    usable_backends,
+)
 from dualnet.cli.peers import PEERS, Run
 from dualnet.errors import DualnetError, InputError
 from dualnet.support.cores import default_threads
@@ -57,7 +64,8 @@ def run(arguments: argparse.Namespace) -> int:
                 continue
             except Exception as error:  # a peer's failure is no reason to lose our own figures
                 notes.append(f"{name} was left out: {' '.join(str(error).split())[:200]}")
-        print(_race(engines, arguments.seconds))
+        with minding_made_up_inputs(arguments, network.inputs):
+            print(_race(engines, arguments.seconds))
     print("\n".join(map(printable, [*notes, f"{threads} threads; ratio and difference are against the first row"])))
     return 0
 
@@ -74,7 +82,7 @@ def _race(engines: Mapping[str, Run], seconds: float) -> str:
             name,
             f"{statistics.median(times[name]) * 1e3:.3f}",
             f"{np.median(np.divide(times[name], times[first])):.2f}",
-            f"{_difference(results[name], results[first]):.1e}",
+            _difference(results[name], results[first]),
         ]
         for name in engines
     ]
@@ -92,13 +100,12 @@ def _median_time(engine: Run, seconds: float) -> float:
     return statistics.median(times)
 
 
-def _difference(got: Mapping[str, Any], want: Mapping[str, Any]) -> float:
-    """The largest difference in any output, as a share of that output's largest value. NaN if they do not match up."""
+def _difference(got: Mapping[str, Any], want: Mapping[str, Any]) -> str:
+    """The largest difference in any output, as a share of that output's largest value."""
     shares = [0.0]
     for name, expected in want.items():
         if isinstance(expected, np.ndarray) and expected.size:
             if np.shape(got.get(name, ())) != expected.shape:
-                return np.nan
-            wide = expected.astype(np.float64)
-            shares.append(np.abs(got[name] - wide).max() / (np.abs(wide).max() or 1))
-    return float(np.max(shares))
+                return "other shapes"  # as when a model draws random durations
+            shares.append(gaps.measure(np.asarray(got[name], np.float64), expected.astype(np.float64)).error)
+    return f"{max(shares):.1e}"

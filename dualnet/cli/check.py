@@ -47,7 +47,8 @@ def run(arguments: argparse.Namespace) -> int:
         if not arguments.inputs and feeds:
             made = ", ".join(f"{name} {getattr(x, 'shape', '')}" for name, x in feeds.items())
             print(printable(f"Made-up inputs: {made}. Real ones tell more, above all about overflow."), file=sys.stderr)
-        report = crosscheck(model, feeds, _sides(backend, arguments.against), ("f32", precision), **options)
+        with common.minding_made_up_inputs(arguments, ports):
+            report = crosscheck(model, feeds, _sides(backend, arguments.against), ("f32", precision), **options)
     print(report.text(every_step=arguments.all))
     _save(report, arguments)
     return 0 if report.ok else FAILED

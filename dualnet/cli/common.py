@@ -3,16 +3,17 @@
 from __future__ import annotations
 
 import argparse
-import zipfile
-from collections.abc import Mapping
+import os
+import re
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import fields
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from dualnet.backend.discovery import devices
-from dualnet.errors import InputError
+from dualnet.errors import InputError, ModelError
 from dualnet.ir.program import Port, describe_ports, initial_state
 from dualnet.network import Network
 from dualnet.options import PRECISIONS, STORAGES, Options
@@ -67,8 +68,11 @@ def read_feeds(arguments: argparse.Namespace, ports: Mapping[str, Port]) -> dict
     feeds: dict[str, np.ndarray] = {}
     unnamed = []
     for argument in arguments.inputs:
-        name, _, path = ("", "", argument) if Path(argument).exists() else argument.rpartition("=")
+        name, path = _name_and_path(argument, ports)
         content = _load(path)
+        if isinstance(content, dict) and not name:  # `savez` numbers the arrays that it is given without names
+            numbered = [key for key in content if key not in ports and re.fullmatch(r"arr_\d+", key)]
+            unnamed += [content.pop(key) for key in numbered]
         if isinstance(content, dict) and name:
             raise InputError(f"{path} names its own arrays, so give it without {name}=")
         if not isinstance(content, dict) and not name:
@@ -84,16 +88,28 @@ def read_feeds(arguments: argparse.Namespace, ports: Mapping[str, Port]) -> dict
     return feeds | dict(zip(free, unnamed, strict=False))
 
 
+def _name_and_path(argument: str, ports: Mapping[str, Port]) -> tuple[str, str]:
+    """Both a name and a path may hold an equals sign."""
+    if "=" not in argument or os.path.exists(argument):
+        return "", argument
+    name = max((name for name in ports if argument.startswith(f"{name}=")), key=len, default=argument.partition("=")[0])
+    path = argument[len(name) + 1 :]
+    return (name, path) if name in ports or os.path.exists(path) else ("", argument)
+
+
 def _load(path: str) -> np.ndarray | dict[str, np.ndarray]:
     try:
         content = np.load(path, allow_pickle=False)
         if isinstance(content, np.ndarray):
             return content
         with content:
-            return dict(content)
+            arrays = dict(content)
+        if not all(isinstance(array, np.ndarray) for array in arrays.values()):
+            raise ValueError("a member is no array")
+        return arrays
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror or error}") from error
-    except (ValueError, EOFError, MemoryError, zipfile.BadZipFile) as error:
+    except Exception as error:  # damage shows as an error of whichever decoder meets it
         raise InputError(f"{path} is not a whole .npy or .npz file of plain arrays") from error
 
 
@@ -110,6 +126,23 @@ def feeds_or_plausible(arguments: argparse.Namespace, ports: Mapping[str, Port])
             array = _plausible(port, shapes[name] if name in shapes else _guess_shape(port, sizes), rng)
             feeds[name] = [array] if port.sequence else array
     return feeds
+
+
+@contextmanager
+def minding_made_up_inputs(arguments: argparse.Namespace, ports: Mapping[str, Port]) -> Iterator[None]:
+    """A model may well refuse sizes and values that we guessed, and is then not to blame."""
+    try:
+        yield
+    except (ModelError, InputError) as error:
+        if error.node is None:
+            raise
+        given = read_feeds(arguments, ports)
+        if guessed := {name: port for name, port in ports.items() if name not in given and not port.optional}:
+            raise InputError(
+                f"{error}. The model may not take the made-up {describe_ports(guessed)}: "
+                "give real inputs as files, or other sizes with --shape"
+            ) from error
+        raise
 
 
 def _parse_shape(text: str, ports: Mapping[str, Port]) -> tuple[str, tuple[int, ...]]:

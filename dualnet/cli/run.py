@@ -10,8 +10,15 @@ from typing import Any
 
 import numpy as np
 
-from dualnet.cli.common import add_network_arguments, feeds_or_plausible, open_network, read_feeds
+from dualnet.cli.common import (
+    add_network_arguments,
+    feeds_or_plausible,
+    minding_made_up_inputs,
+    open_network,
+    read_feeds,
+)
 from dualnet.errors import InputError, describe_shape
+from dualnet.support.system import replacing
 from dualnet.support.text import table
 
 _SHOWN = 6
@@ -26,13 +33,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     path = arguments.output
-    if path and path.suffix not in (".npy", ".npz"):
+    if path and path.suffix.lower() not in (".npy", ".npz"):
         raise InputError(f"the output file must end in .npy or .npz, but is {path}")
     with open_network(arguments) as network:
-        if path and path.suffix == ".npy" and len(network.outputs) != 1:
+        if path and path.suffix.lower() == ".npy" and len(network.outputs) != 1:
             raise InputError(f"the model has {len(network.outputs)} outputs, so they need a .npz file")
-        make_feeds = feeds_or_plausible if arguments.random or arguments.shape else read_feeds
-        arrays = _flattened(network.run(make_feeds(arguments, network.inputs)))
+        feeds = (feeds_or_plausible if arguments.random or arguments.shape else read_feeds)(arguments, network.inputs)
+        with minding_made_up_inputs(arguments, network.inputs):
+            arrays = _flattened(network.run(feeds))
     print(table(["output", "type", "shape", "first values"], [_summary(*item) for item in arrays.items()]))
     if path:
         _save(path, arrays)
@@ -56,15 +64,16 @@ def _summary(name: str, array: np.ndarray) -> list[str]:
 
 
 def _save(path: Path, arrays: Mapping[str, np.ndarray]) -> None:
-    if path.suffix == ".npy" and len(arrays) != 1:
+    if path.suffix.lower() == ".npy" and len(arrays) != 1:
         raise InputError(f"the output is {len(arrays)} arrays, so it needs a .npz file")
     try:
-        if path.suffix == ".npy":
-            np.save(path, next(iter(arrays.values())))
-            return
-        with zipfile.ZipFile(path, "w") as archive:  # `savez` would take an output named "file" for its own argument
-            for name, array in arrays.items():
-                with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
-                    np.save(member, array)
+        with replacing(path) as draft, draft.open("wb") as file:
+            if path.suffix.lower() == ".npy":
+                np.save(file, next(iter(arrays.values())))
+                return
+            with zipfile.ZipFile(file, "w") as archive:  # `savez` would take an output named "file" for its argument
+                for name, array in arrays.items():
+                    with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+                        np.save(member, array)
     except OSError as error:
-        raise InputError(f"cannot write {path}: {error.strerror}") from error
+        raise InputError(f"cannot write {path}: {error.strerror or error}") from error

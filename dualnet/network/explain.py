@@ -12,6 +12,8 @@ from dualnet.backend import Kernel
 from dualnet.ir.graph import Node
 from dualnet.ir.program import Host, Statement
 from dualnet.ir.tensor import AnyArray
+from dualnet.ops.elementwise import unfuse
+from dualnet.ops.movement import Broadcast, Gather
 from dualnet.planning.plan import Plan, Stage
 from dualnet.planning.runner import Performer
 from dualnet.support.text import printable, table
@@ -95,8 +97,16 @@ def describe(plan: Plan, stage: Stage, node: Node, kernel: Kernel) -> Step:
         result=" ".join(map(repr, node.outputs)),
         moved=choice.moved if choice else None,
         flops=node.op.flops(node.inputs, node.outputs),
-        bytes=sum(value.nbytes for value in node.inputs + node.outputs),
+        bytes=_traffic(node),
     )
+
+
+def _traffic(node: Node) -> int:
+    """A gather reads only what it picks, and a broadcast tensor is read once."""
+    sizes = [(x.node.inputs[0] if x.node and isinstance(x.op, Broadcast) else x).nbytes for x in node.inputs]
+    if isinstance(unfuse(node)[0], Gather):
+        sizes[0] = min(sizes[0], node.output.size * node.inputs[0].dtype.itemsize)
+    return sum(sizes) + sum(value.nbytes for value in node.outputs)
 
 
 class Recorder(Performer):

@@ -21,6 +21,7 @@ class Subgraph:
     parameters: tuple[str, ...]
     captured: tuple[str, ...]
     """What it reads from the graphs around it. These follow the node's own inputs."""
+    inputs: tuple[Port, ...]
     outputs: tuple[Port, ...]
     limits: Limits
 
@@ -32,7 +33,7 @@ class Body:
         self._subgraph, self._call = subgraph, call
         self._captured = dict(zip(subgraph.captured, captured, strict=True))
         self._turns = 0
-        self.outputs = subgraph.outputs
+        self.inputs, self.outputs = subgraph.inputs, subgraph.outputs
 
     def check_turns(self, turns: int) -> None:
         self._subgraph.limits.check("iterations", turns, "the number of its turns")

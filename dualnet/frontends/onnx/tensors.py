@@ -91,7 +91,7 @@ class TensorReader:
         if self._model_path is None:
             raise ModelError(f"it lies in the side file {location!r}, so the model must be loaded by its path")
         try:
-            path = _beside(self._model_path, location)
+            path = beside(self._model_path, location)
             if path not in self._side_files:
                 if is_failed_download(source := open_source(path)):
                     raise InputError(f"it is {identify(source)}")
@@ -101,7 +101,7 @@ class TensorReader:
         return self._side_files[path]
 
 
-def _beside(model: Path, location: str) -> Path:
+def beside(model: Path, location: str) -> Path:
     """The file that `location` names, if it is in the model's folder or below it."""
     relative = PurePosixPath(location.replace("\\", "/"))
     if not relative.parts or "\0" in location:

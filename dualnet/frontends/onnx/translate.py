@@ -17,7 +17,7 @@ from dualnet.frontends.onnx import datatypes, proto, standard
 from dualnet.frontends.onnx.bodies import Subgraph, with_body
 from dualnet.frontends.onnx.datatypes import NARROW
 from dualnet.frontends.onnx.ordering import in_running_order
-from dualnet.frontends.onnx.registry import NEWEST_OPSET, Context, Operator, find
+from dualnet.frontends.onnx.registry import NEWEST_OPSET, OPERATORS, Context, Operator, find
 from dualnet.frontends.onnx.tensors import TensorReader
 from dualnet.frontends.refusal import Missing
 from dualnet.ir.constant import Constant
@@ -155,6 +155,8 @@ class Translator:
         else:
             for graph in node.subgraphs():
                 self._subgraph(graph, scope)
+            if known := OPERATORS.get((domain, node.op_type)):
+                raise UnsupportedError(f"the op {full_name} of opset {opset} (the oldest known is {known[-1].since})")
             raise UnsupportedError(f"the op {full_name}")
 
     def _plain(self, value: Any) -> Any:
@@ -224,7 +226,8 @@ class Translator:
         read = dict.fromkeys([*(name for statement in scope.statements for name in statement.inputs), *results])
         program = Program(scope.statements, results, scope.constants, inner=True)
         captured = tuple(name for name in read if name not in own)
-        return Subgraph(program, parameters, captured, tuple(map(self.port, graph.outputs)), self._options.limits)
+        inputs, outputs = tuple(map(self.port, graph.inputs)), tuple(map(self.port, graph.outputs))
+        return Subgraph(program, parameters, captured, inputs, outputs, self._options.limits)
 
     def port(self, info: proto.ValueInfo) -> Port:
         with self.noting(info.name):

@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import itertools
-import warnings
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import numpy as np
 
-from dualnet.errors import DualnetWarning, InputError, UnsupportedError, blaming, require
+from dualnet.errors import InputError, UnsupportedError, blaming, require
 from dualnet.frontends.refusal import Missing
 from dualnet.frontends.tflite import schema, weights
 from dualnet.frontends.tflite.attributes import INT, UNREAD, builtin, free_form
@@ -19,11 +19,10 @@ from dualnet.frontends.tflite.model import Model, Operator, Signature, Subgraph,
 from dualnet.frontends.tflite.ops import LOWERINGS
 from dualnet.frontends.tflite.quantization import Quantization, read_quantization
 from dualnet.frontends.tflite.registry import Lowering, Node
-from dualnet.frontends.tflite.variables import NEXT, with_explicit_state
+from dualnet.frontends.tflite.variables import State, with_explicit_state
 from dualnet.ir.constant import Constant
 from dualnet.ir.program import RANDOM_STATE, Block, Branch, Control, Lower, Port, Program, Statement, rename
 from dualnet.options import Options
-from dualnet.support.text import printable
 
 CALLERS = {
     "IF": builtin(92, then=INT, otherwise=INT),
@@ -66,23 +65,32 @@ class _Reader:
             if tensor.type not in schema.PLAIN_TYPES:
                 self._missing.add(f"inputs and outputs of type {tensor.type}", name)
         self._missing.refuse()
-        self._constants |= {name: weights.load(tensor, self._limits) for name, tensor in state.items()}
-        if state:
-            warnings.warn(
-                f"the model keeps state, but a network does not: feed each output 'NAME{NEXT}' to the next run as "
-                f"'NAME', or every run starts afresh. The names are {printable(', '.join(state))}",
-                DualnetWarning,
-                stacklevel=2,
-            )
+        ports = {name: Port(name, x.dtype, x.signature) for name, x in inputs.items()}
+        ports |= {name: self._state_port(ports[name], inputs[name], kept) for name, kept in state.items()}
         return Program(
             block.statements,
             block.results,
             self._constants,
-            {name: Port(name, x.dtype, x.signature, optional=name in state) for name, x in inputs.items()},
+            ports,
             {name: Port(name, tensor.dtype, tensor.signature) for name, tensor in outputs.items()},
             random=self._random,
             metadata={"description": self._model.description},
         )
+
+    def _state_port(self, port: Port, tensor: Tensor, state: State) -> Port:
+        if not state.is_recurrent:
+            return replace(port, first_value=state.first and weights.load(state.first, self._limits).array())
+        self._constants[port.name] = self._zeros(tensor)
+        zero = quantization.zero_point if (quantization := self._quantizations.get(tensor)) else 0
+        first = np.full(tensor.shape, zero, tensor.dtype)
+        return replace(
+            port, shape=(None, *tensor.shape[1:]) if tensor.shape[1:] else None, optional=True, first_value=first
+        )
+
+    def _zeros(self, tensor: Tensor) -> Constant:
+        assert tensor.dtype is not None
+        self._limits.check_tensor(tensor.shape, tensor.dtype)
+        return Constant.stored(np.broadcast_to(np.zeros((), tensor.dtype), tensor.shape))
 
     def _entry(self) -> Signature:
         """The chosen signature, or else the first graph under its tensors' own names, as LiteRT has them."""
@@ -155,8 +163,8 @@ class _Reader:
     def _read(self, tensor: Tensor, names: Names) -> str:
         if tensor in names:
             return names[tensor]
-        if tensor.is_variable and tensor in self._constant_names:
-            self._missing.add("a variable that several operators share", tensor.name)
+        if tensor.is_variable and (tensor in self._constant_names or self._open_loops):
+            self._missing.add("a recurrent state that a subgraph uses more than once", tensor.name)
         if tensor not in self._constant_names:
             name = self._constant_names[tensor] = self._unique(tensor.name)
             if tensor.is_external:
@@ -167,8 +175,7 @@ class _Reader:
                 self._constants[name] = weights.load(tensor, self._limits)
             else:
                 require(tensor.is_variable, f"the tensor {tensor.name!r} is read before anything has computed it")
-                self._limits.check_tensor(tensor.shape, tensor.dtype)
-                self._constants[name] = Constant.stored(np.broadcast_to(np.zeros((), tensor.dtype), tensor.shape))
+                self._constants[name] = self._zeros(tensor)
         return self._constant_names[tensor]
 
     def _translate(self, graph: Subgraph, operator: Operator, shell: Statement) -> list[Statement]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal, TypeVar
 
 import numpy as np
@@ -31,6 +31,7 @@ complex: the same, with a complex tensor as the list of its two parts.
 random: the run's random state, and then the values as they are stored.
 host: NumPy arrays between plans, and no builder.
 """
+_HYBRID = ("CONV_2D", "FULLY_CONNECTED", "EMBEDDING_LOOKUP", "RNN", "LSTM", "SVDF")
 
 
 @dataclass(frozen=True)
@@ -61,6 +62,9 @@ class Node:
     def real(self, b: Builder, index: int, x: Value) -> Value:
         """An input, dequantised if it is quantised."""
         quantization = self.input_quantizations[index]
+        if quantization and x.dtype == np.uint8 and self.kind.endswith(_HYBRID) and self.dtype().kind == "f":
+            # Before the format had int8, a float layer's weights were signed bytes under this type.
+            return replace(quantization, zero_point=np.zeros((), np.float32)).dequantize(b, b.cast(x, np.int8))
         return quantization.dequantize(b, x) if quantization else x
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import replace
+from typing import NamedTuple
 
 from dualnet.errors import require
 from dualnet.frontends.tflite.attributes import INT, TEXT, builtin
@@ -15,14 +16,26 @@ _HANDLE = builtin(111, container=TEXT, name=TEXT)
 _CALL_ONCE = builtin(103, body=INT)
 
 
-def with_explicit_state(model: Model, entry: Signature) -> tuple[Signature, dict[str, Tensor]]:
-    """The entry with an output for each variable that it reads and changes, and those variables' first values.
+class State(NamedTuple):
+    """An input that carries a variable."""
 
-    A read whose variable has no constant first value stays as it is, to be refused.
+    first: Tensor | None
+    """Its value before anything assigns it, if that is a constant of the model."""
+    is_recurrent: bool = False
+    """It belongs to a recurrent layer, and starts at zero."""
+
+
+def with_explicit_state(model: Model, entry: Signature) -> tuple[Signature, dict[str, State]]:
+    """The entry with ports for the variables that pass from one run to another, of this signature or any other.
+
+    A read of a variable that nothing gives a value stays as it is, to be refused.
     """
+    others = {signature.subgraph for signature in model.signatures.values()} - {entry.subgraph}
+    elsewhere = {(operator.kind, name) for graph in others for operator, name in _accesses(graph) if name}
     first: dict[str, Tensor] = {}
     latest: dict[str, Tensor] = {}
-    state: dict[str, Tensor] = {}
+    incoming: dict[str, Tensor] = {}
+    recurrent: dict[Tensor, str] = {}
     operators = []
     for operator, variable in _accesses(entry.subgraph):
         if operator.kind == "CALL_ONCE" and not operator.is_custom:
@@ -32,14 +45,33 @@ def with_explicit_state(model: Model, entry: Signature) -> tuple[Signature, dict
             latest[variable] = _assigned(operator)
         elif variable in latest:
             operator = replace(operator, inputs=(latest[variable],))
-        elif variable in first:
-            operator = replace(operator, inputs=(state.setdefault(variable, replace(first[variable], name=variable)),))
+        elif variable in first or (operator.outputs and ("ASSIGN_VARIABLE", variable) in elsewhere):
+            like = first.get(variable) or operator.outputs[0]
+            operator = replace(operator, inputs=(incoming.setdefault(variable, replace(like, name=variable)),))
+        elif operator.kind.endswith(("_SEQUENCE_RNN", "_SEQUENCE_LSTM")):
+            operator = _passing_state_on(operator, recurrent, latest)
         operators.append(operator)
-    state = {name: tensor for name, tensor in state.items() if name in latest}
-    outputs = entry.outputs | {name + NEXT: latest[name] for name in state}
-    clashes = state.keys() & entry.inputs.keys() or len(outputs) != len(entry.outputs) + len(state)
+    incoming = {name: x for name, x in incoming.items() if name in latest or ("ASSIGN_VARIABLE", name) in elsewhere}
+    state = {name: State(first.get(name)) for name in incoming} | dict.fromkeys(recurrent.values(), State(None, True))
+    outgoing = {name + NEXT: x for name, x in latest.items() if name in state or ("READ_VARIABLE", name) in elsewhere}
+    clashes = state.keys() & entry.inputs.keys() or outgoing.keys() & entry.outputs.keys()
     require(not clashes, "a variable has the name of an input or an output")
-    return Signature(replace(entry.subgraph, operators=operators), entry.inputs | state, outputs), state
+    inputs = entry.inputs | incoming | {name: tensor for tensor, name in recurrent.items()}
+    return Signature(replace(entry.subgraph, operators=operators), inputs, entry.outputs | outgoing), state
+
+
+def _passing_state_on(layer: Operator, names: dict[Tensor, str], latest: dict[str, Tensor]) -> Operator:
+    """The layer with a further output for each variable that it changes in place."""
+    inputs, outputs = list(layer.inputs), list(layer.outputs)
+    for position, tensor in enumerate(layer.inputs):
+        if tensor is not None and tensor.is_variable:
+            if tensor not in names:
+                is_free = tensor.name and tensor.name not in latest
+                names[tensor] = tensor.name if is_free else f"{tensor.name or 'state'}#{len(names)}"
+            inputs[position] = latest.get(name := names[tensor], tensor)
+            latest[name] = replace(tensor, name=name + NEXT, is_variable=False, data=tensor.data[:0])
+            outputs.append(latest[name])
+    return replace(layer, inputs=tuple(inputs), outputs=tuple(outputs))
 
 
 def _accesses(graph: Subgraph) -> Iterator[tuple[Operator, str]]:

@@ -84,7 +84,7 @@ class Packing(NamedTuple):
         transformed, inner = (np.split(part, self.panels) for part in np.split(matrices, [self.panels * self.points]))
         for panel, first in enumerate(range(0, self.features, self.width)):
             taps = weights[first : first + self.width].transpose(2, 3, 1, 0).astype(np.float64, order="C")
-            taps, used = taps.reshape(9, self.channels, -1), slice(taps.shape[3])
+            taps, used = taps.reshape(9, self.channels, -1), slice(taps.shape[-1])
             with np.errstate(all="ignore"):
                 transformed[panel][:, :, used] = np.einsum("pt,tcf->pcf", transform, taps, optimize=True)
             transformed[panel][list(corners.values()), :, used] = taps[list(corners)]  # even beside an infinite tap

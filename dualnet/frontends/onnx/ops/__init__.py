@@ -1,6 +1,7 @@
 """How ONNX ops lower to core ops; importing a family registers it. They may use `registry` and `frontends.ops`."""
 
 from dualnet.frontends.onnx.ops import (  # noqa: F401
+    attention,
     control,
     detection,
     elementwise,

@@ -71,10 +71,11 @@ def loop(call: Call, count: Any = None, condition: Any = None, *initial: Any, bo
     stacks = [_Stack(body, port) for port in body.outputs[1 + len(initial) :]]
     if condition is None:
         body.check_turns(turns.stop if isinstance(turns, range) else np.iinfo(I64).max)
+    counter_shape = (1,) * bool(body.inputs and body.inputs[0].shape)  # a scalar, unless it is declared as a vector
     for turn in turns:
         if condition is not None and not _number(going, "the condition"):
             break
-        going, *state = _turn(body(np.array(turn, I64), going, *state), stacks)
+        going, *state = _turn(body(np.full(counter_shape, turn, I64), going, *state), stacks)
     return *state, *(stack.join() for stack in stacks)
 
 

@@ -103,9 +103,10 @@ def skip_layer_norm(
     epsilon: float = 1e-12,
     outputs: int,
 ) -> tuple[Value, ...]:
-    total = keeping_shape(b, "add", keeping_shape(b, "add", x, bias), skip)
-    results = layer_norm(b, total, scale, offset, epsilon=epsilon, outputs=outputs)
-    return results if outputs < 4 else (*results, total)
+    """The sum is float32, since halves may not hold it."""
+    total = keeping_shape(b, "add", keeping_shape(b, "add", b.widen(x), bias), skip)
+    y, *statistics = layer_norm(b, total, scale, offset, epsilon=epsilon, outputs=outputs)
+    return b.cast(y, x.dtype), *statistics, *([b.cast(total, x.dtype)] if outputs > 3 else [])
 
 
 @op("InstanceNormalization")

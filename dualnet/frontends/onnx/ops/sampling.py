@@ -11,13 +11,13 @@ from typing import Literal
 import numpy as np
 
 from dualnet.errors import require
-from dualnet.frontends.onnx.ops.common import move_axis, require_rank
+from dualnet.frontends.onnx.ops.common import move_axis, read_ints, require_rank
 from dualnet.frontends.onnx.ops.resize import cubic_weight
 from dualnet.frontends.onnx.ops.windows import kernel_window, with_bias
 from dualnet.frontends.onnx.registry import Ints, op
 from dualnet.frontends.ops.indexing import iota
 from dualnet.frontends.ops.windows import window_cells
-from dualnet.ir.expr import I64, Term, call, compute_dtype, where
+from dualnet.ir.expr import F64, I64, Term, call, compute_dtype, where
 from dualnet.ir.graph import Value
 from dualnet.ops.activations import clamp
 from dualnet.ops.builder import Builder
@@ -130,3 +130,19 @@ def deformable_conv(
     depth = weights.shape[1] * taps
     y = b.matmul(b.reshape(weights, (group, -1, depth)), b.reshape(columns, (batch, group, depth, points)))
     return with_bias(b, b.reshape(y, (batch, weights.shape[0], *counts)), bias)
+
+
+@op("AffineGrid", since=20)
+def affine_grid(b: Builder, theta: Value, size: Value, *, align_corners: bool = False) -> Value:
+    sizes = read_ints(b, size)
+    image, rank = sizes[2:], len(sizes) - 2
+    fits = rank in (2, 3) and theta.shape == (sizes[0], rank, rank + 1) and min(sizes) >= 0
+    require(fits, f"the matrices {theta} do not suit the size {list(sizes)}")
+    grid = b.widen(b.reshape(b.narrow(theta, 2, rank, 1), (sizes[0], *[1] * rank, rank)))
+    for axis, count in enumerate(image):
+        step, first = (2 / max(count - 1, 1), -1.0) if align_corners else (2 / max(count, 1), 1 / max(count, 1) - 1)
+        places = b.map("add", b.map("mul", b.cast(iota(b, count), F64), step), first)
+        places = b.reshape(b.cast(places, grid.dtype), (count, *[1] * (rank - axis)))
+        column = b.reshape(b.narrow(theta, 2, rank - 1 - axis, 1), (sizes[0], *[1] * rank, rank))
+        grid = b.map(lambda total, place, factor: total + place * factor, grid, places, column)
+    return b.cast(grid, theta.dtype)

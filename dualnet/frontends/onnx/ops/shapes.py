@@ -240,3 +240,16 @@ def space_to_depth(b: Builder, x: Value, *, blocksize: int, mode: Literal["DCR",
     blocks = b.reshape(x, (batch, channels, height // side, side, width // side, side))
     moved = b.transpose(blocks, (0, 3, 5, 1, 2, 4) if mode == "DCR" else (0, 1, 3, 5, 2, 4))
     return b.reshape(moved, (batch, channels * side**2, height // side, width // side))
+
+
+@op("CenterCropPad", since=18)
+def center_crop_pad(b: Builder, x: Value, shape: Value, *, axes: Ints | None = None) -> Value:
+    sizes, chosen = read_ints(b, shape), distinct_axes(range(x.rank) if axes is None else axes, x.rank)
+    require(len(sizes) == len(chosen) and min(sizes, default=0) >= 0, f"the shape {list(sizes)} does not suit {x}")
+    before, after = [0] * x.rank, [0] * x.rank
+    for axis, size in zip(chosen, sizes, strict=True):
+        if (missing := size - x.shape[axis]) < 0:
+            x = b.narrow(x, axis, -missing // 2, size)
+        else:
+            before[axis], after[axis] = missing // 2, missing - missing // 2
+    return b.pad(x, before, after)

@@ -1,4 +1,4 @@
-"""Fourier transforms and mel filters. The window functions come from the standard's own definitions."""
+"""Fourier transforms, window functions and mel filters."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from dualnet.errors import require
 from dualnet.frontends.onnx.ops.common import along, read_int, read_number, require_rank
 from dualnet.frontends.onnx.registry import op
 from dualnet.frontends.ops.indexing import iota
-from dualnet.ir.expr import F32, F64
+from dualnet.ir.expr import F32, F64, call
 from dualnet.ir.graph import Value
 from dualnet.ops.builder import Builder, normalize_axis
 from dualnet.ops.fourier import Fourier
@@ -69,6 +69,22 @@ def stft(
     frames = b.gather(x, b.map(lambda frame, offset: frame * hop + offset, starts, iota(b, size)), 1)
     frames = b.map("mul", frames, along(b, window, frames, 2)) if window else frames
     return dft(b, frames, axis=2, onesided=onesided)
+
+
+def _register_window(name: str, *coefficients: float) -> None:
+    @op(name, since=17)
+    def lower(b: Builder, size: Value, *, output_datatype: np.dtype = F32, periodic: bool = True) -> Value:
+        count = read_int(b, size)
+        require(count >= 0, f"its size must not be negative, but is {count}")
+        angles = b.map("mul", b.cast(iota(b, count), F64), 2 * np.pi / max(count - (not periodic), 1))
+        first, *others = coefficients
+        window = b.map(lambda x: sum((c * call("cos", x * k) for k, c in enumerate(others, 1)), first), angles)
+        return b.cast(window, output_datatype)
+
+
+_register_window("HannWindow", 0.5, -0.5)
+_register_window("HammingWindow", 25 / 46, -21 / 46)
+_register_window("BlackmanWindow", 0.42, -0.5, 0.08)
 
 
 @op("MelWeightMatrix")

@@ -4,22 +4,24 @@ from __future__ import annotations
 
 from typing import Any, Literal
 
-from dualnet.errors import require
+from dualnet.errors import UnsupportedError, require
+from dualnet.frontends.onnx.ops.attention import attend, hiding, join_heads, split_heads, within_reach
 from dualnet.frontends.onnx.ops.common import keeping_shape, require_rank
 from dualnet.frontends.onnx.ops.normalization import layer_norm
 from dualnet.frontends.onnx.registry import MICROSOFT, Ints, op
 from dualnet.frontends.ops.axes import cut
 from dualnet.frontends.ops.indexing import iota
-from dualnet.ir.expr import I32, where
+from dualnet.ir.expr import I32, I64
 from dualnet.ir.graph import Value
 from dualnet.ops.builder import Builder
-from dualnet.ops.matmul import Attention
 
 
 def _visible_keys(b: Builder, mask: Value, batch: int, count: int) -> Value:
     """From a length for each sequence, or a flag for each key or for each pair of query and key."""
     if mask.shape == (batch,):
         return b.map("lt", iota(b, count), b.cast(b.reshape(mask, (batch, 1, 1, 1)), "int64"))
+    if mask.rank in (1, 4):
+        raise UnsupportedError(f"the mask {mask}, which is neither lengths nor flags on two or three axes")
     require(mask.rank in (2, 3), f"its mask must hold {batch} lengths, or flags on two or three axes, not {mask}")
     return b.map("lt", 0, b.reshape(mask, (mask.shape[0], 1, *(1, *mask.shape[1:])[-2:])))
 
@@ -35,22 +37,13 @@ def _attend(
     scale: float = 0.0,
     unidirectional: bool = False,
 ) -> Value:
-    for part in parts:
-        require_rank(part, 3, 3)
-        divides = num_heads > 0 and part.shape[2] % num_heads == 0 < part.shape[2]
-        require(divides, f"{part} does not divide into {num_heads} heads")
-    queries, keys, values = (b.reshape(x, (*x.shape[:2], num_heads, x.shape[2] // num_heads)) for x in parts)
-    (batch, length, _, depth), count = queries.shape, keys.shape[1]
-    visible = mask and _visible_keys(b, mask, batch, count)
-    if unidirectional:
-        earlier = b.map("le", iota(b, count), b.unsqueeze(iota(b, length), 1))
-        visible = b.map("and", visible, earlier) if visible else earlier
-    if visible:
-        penalties = b.cast(b.map(lambda seen: where(seen, 0, mask_filter_value), visible), queries.dtype)
-        bias = b.map("add", bias, penalties) if bias else penalties
-    operands = b.transpose(queries, (0, 2, 1, 3)), b.transpose(keys, (0, 2, 3, 1)), b.transpose(values, (0, 2, 1, 3))
-    y = b.add(Attention(scale or depth**-0.5), *operands, *filter(None, [bias]))
-    return b.reshape(b.transpose(y, (0, 2, 1, 3)), (batch, length, parts[2].shape[2]))
+    q, k, v = (split_heads(b, part, num_heads) for part in parts)
+    batch, length, count = q.shape[0], q.shape[2], k.shape[2]
+    if mask:
+        bias = hiding(b, bias, _visible_keys(b, mask, batch, count), q.dtype, mask_filter_value)
+    if unidirectional and length > 1:  # ONNX Runtime takes a lone query to be the latest
+        bias = hiding(b, bias, within_reach(b, length, count, b.constant(0, I64), -1, 0), q.dtype)
+    return join_heads(b, attend(b, q, k, v, bias, scale or None)[0])
 
 
 @op("Attention", domain=MICROSOFT, forwards_to=[_attend])

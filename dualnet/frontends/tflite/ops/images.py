@@ -13,6 +13,7 @@ from dualnet.frontends.tflite.ops.windows import channels_first, channels_last, 
 from dualnet.frontends.tflite.registry import Node, counting, lowers, require_rank, sizes
 from dualnet.ir.expr import F32, I32, call
 from dualnet.ir.graph import Value
+from dualnet.ops.activations import nearest_level
 from dualnet.ops.builder import Builder
 from dualnet.ops.pooling import Pool, Resample
 
@@ -69,7 +70,9 @@ def resize(b: Builder, node: Node, x: Value, size: Value) -> Value:
     rows, columns = _taps(b, node, x.shape[1], height), _taps(b, node, x.shape[2], width)
     if x.dtype.kind != "f" and node.kind == "RESIZE_NEAREST_NEIGHBOR":
         return b.gather(b.gather(x, b.constant(rows[0][:, 0]), 1), b.constant(columns[0][:, 0]), 2)
-    return channels_last(b, b.add(Resample(), image, *map(b.constant, (*rows, *columns))))
+    floats = image if x.dtype.kind == "f" else b.cast(image, F32)
+    y = channels_last(b, b.add(Resample(), floats, *map(b.constant, (*rows, *columns))))
+    return y if x.dtype.kind == "f" else b.cast(b.map(lambda v: nearest_level(v, 0, x.dtype), y), x.dtype)
 
 
 @lowers("DEPTH_TO_SPACE", builtin(94, block=INT), "stored")

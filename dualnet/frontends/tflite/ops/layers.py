@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
+import numpy as np
+
 from dualnet.errors import require
 from dualnet.frontends.ops.axes import flipped
 from dualnet.frontends.tflite.attributes import ACTIVATION, BOOL, INT, ONE, PADDING, UNREAD, Field, builtin
@@ -163,6 +165,6 @@ def batch_matmul(b: Builder, node: Node, x: Value, y: Value) -> Value:
     def product(x: Value, y: Value) -> Value:
         return b.matmul(flipped(b, x, node["adjoint_x"]), flipped(b, y, node["adjoint_y"]))
 
-    if x.dtype.kind == "i" and not node.input_quantizations[0]:  # plain integers are summed in the output's type
+    if x.dtype.kind == "i" and (node.dtype() == np.int32 or not node.input_quantizations[0]):  # scales play no part
         return product(b.cast(x, node.dtype()), b.cast(y, node.dtype()))
     return weighted(b, node, product, (x, y, None), -2 if node["adjoint_y"] else -1)

@@ -1,4 +1,4 @@
-"""RNN and LSTM layers over whole sequences, unrolled. Their state starts at zero in every run."""
+"""RNN and LSTM layers over whole sequences, unrolled. Their last state follows their results, if it is wanted."""
 
 from __future__ import annotations
 
@@ -19,18 +19,18 @@ from dualnet.ops.reduction import Normalize
 
 Operands = Sequence[Any]
 """Values, or None for those that are left out."""
-Layer = Callable[[Builder, Node, Value, Operands, range], dict[int, Value]]
-"""From a time-major sequence, its parameters and the order of the steps, each step's output."""
+Layer = Callable[[Builder, Node, Value, Operands, range], tuple[dict[int, Value], Operands]]
+"""From a time-major sequence, its parameters and the order of the steps, each step's output and the last state."""
 
 _CLIPS = {"activation": ACTIVATION, "cell_clip": FLOAT, "projection_clip": FLOAT}
 _NODES_A_STEP = 32
 
 
 def _operands(b: Builder, node: Node, inputs: Operands, counts: tuple[int, ...]) -> list[Any]:
-    """The inputs as real numbers. A variable is zero, so it is left out, which suits any batch."""
+    """The inputs as real numbers. A state that was not fed is zero, so it is left out, which suits any batch."""
     require(len(inputs) in counts, f"it takes {counts[-1]} inputs, but has {len(inputs)}")
     real = [
-        node.real(b, index, x) if tensor and not tensor.is_variable else None
+        node.real(b, index, x) if tensor and not (tensor.is_variable and x.constant) else None
         for index, (x, tensor) in enumerate(zip(inputs, node.operator.inputs, strict=True))
     ]
     return real + [None] * (counts[-1] - len(inputs))
@@ -43,24 +43,31 @@ def _linear(b: Builder, x: Value, weights: Value | None, bias: Value | None = No
     return product if bias is None else b.map("add", product, bias)
 
 
+def _as_rows(b: Builder, state: Value | None, sequence: Value) -> Any:
+    """A row for each of the batch. Some converters declare a state as a flat list."""
+    return state and b.reshape(state, (sequence.shape[1], -1))
+
+
 def _step_of(b: Builder, sequence: Value, step: int) -> Value:
     return b.squeeze(b.narrow(sequence, 0, step, 1), 0)
 
 
-def _rnn(b: Builder, node: Node, x: Value, operands: Operands, steps: range) -> dict[int, Value]:
+def _rnn(b: Builder, node: Node, x: Value, operands: Operands, steps: range) -> tuple[dict[int, Value], Operands]:
     weights, recurrent, bias, hidden = operands
+    hidden = _as_rows(b, hidden, x)
     driven, outputs = _linear(b, x, weights, bias), {}
     for step in steps:
         total = _step_of(b, driven, step)
         total = total if hidden is None else b.map("add", _linear(b, hidden, recurrent), total)
         hidden = outputs[step] = activate(b, node, total)
-    return outputs
+    return outputs, [hidden]
 
 
-def _lstm(b: Builder, node: Node, x: Value, operands: Operands, steps: range) -> dict[int, Value]:
+def _lstm(b: Builder, node: Node, x: Value, operands: Operands, steps: range) -> tuple[dict[int, Value], Operands]:
     """The gates come in the order input, forget, cell, output. With no input gate, that is one less the forget gate."""
     weights, recurrent, biases, gains = operands[0:4], operands[4:8], operands[11:15], operands[19:23]
     peepholes, (projection, projection_bias, hidden, cell) = [*operands[8:10], None, operands[10]], operands[15:19]
+    hidden, cell = _as_rows(b, hidden, x), _as_rows(b, cell, x)
     gates = range(1, 4) if weights[0] is None else range(4)
     require(all(group[i] for group in (weights, recurrent, biases) for i in gates), "a gate lacks weights or a bias")
     require(len({biases[i].shape for i in gates}) == biases[1].rank == 1, "the gates' biases differ in shape")
@@ -93,7 +100,7 @@ def _lstm(b: Builder, node: Node, x: Value, operands: Operands, steps: range) ->
             hidden = _linear(b, hidden, projection, projection_bias)
             hidden = b.map(clamp, hidden, -bound, bound) if bound > 0 else hidden
         outputs[step] = hidden
-    return outputs
+    return outputs, [hidden, cell]
 
 
 def _over_time(b: Builder, node: Node, layer: Layer, x: Value | None, *directions: Operands) -> Any:
@@ -104,11 +111,13 @@ def _over_time(b: Builder, node: Node, layer: Layer, x: Value | None, *direction
     x = b.transpose(x, order)
     steps = range(x.shape[0])
     b.limits.check("nodes", len(steps) * _NODES_A_STEP, "the number of nodes in the unrolled layer")
-    results = []
+    results, states = [], []
     for operands, way in zip(directions, (steps, steps[::-1]), strict=False):
-        outputs = layer(b, node, x, operands, way)
+        outputs, last = layer(b, node, x, operands, way)
+        states += last
         results.append(b.concat([b.unsqueeze(outputs[step], order[0]) for step in steps], order[0]))
-    return b.concat(results, 2) if node.options.get("merge_outputs") else tuple(results)
+    results = [b.concat(results, 2)] if node.options.get("merge_outputs") else results
+    return (*results, *states) if len(node.operator.outputs) > len(results) else tuple(results)
 
 
 def _auxiliary_input(position: int) -> Callable[[Node], Iterator[str]]:
