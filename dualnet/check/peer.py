@@ -46,7 +46,7 @@ class PeerComparison(Comparison):
         self._ours: dict[str, tuple[np.ndarray, float, StepResult]] = {}  # with each one's allowance
 
     def meet(self, seen: Seen, result: StepResult) -> None:
-        """Cutting at the views too leaves no way for a piece to start from the peer's own rounding of an earlier one."""
+        """With cuts at the views too, no piece starts from the peer's own rounding of an earlier one."""
         allowed = _SLACK * gaps.step_allowance(seen.node, WINOGRAD_ROUNDING)
         for name, array in seen.named:
             if name in self._produced and name not in self._ours:

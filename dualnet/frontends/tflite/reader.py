@@ -79,7 +79,7 @@ class _Reader:
 
     def _state_port(self, port: Port, tensor: Tensor, state: State) -> Port:
         if not state.is_recurrent:
-            return replace(port, first_value=state.first and weights.load(state.first, self._limits).array())
+            return replace(port, first_value=weights.load(state.first, self._limits).array() if state.first else None)
         self._constants[port.name] = self._zeros(tensor)
         zero = quantization.zero_point if (quantization := self._quantizations.get(tensor)) else 0
         first = np.full(tensor.shape, zero, tensor.dtype)

@@ -71,14 +71,13 @@ def stft(
     return dft(b, frames, axis=2, onesided=onesided)
 
 
-def _register_window(name: str, *coefficients: float) -> None:
+def _register_window(name: str, level: float, first: float, second: float = 0) -> None:
     @op(name, since=17)
     def lower(b: Builder, size: Value, *, output_datatype: np.dtype = F32, periodic: bool = True) -> Value:
         count = read_int(b, size)
         require(count >= 0, f"its size must not be negative, but is {count}")
         angles = b.map("mul", b.cast(iota(b, count), F64), 2 * np.pi / max(count - (not periodic), 1))
-        first, *others = coefficients
-        window = b.map(lambda x: sum((c * call("cos", x * k) for k, c in enumerate(others, 1)), first), angles)
+        window = b.map(lambda x: level + first * call("cos", x) + second * call("cos", x * 2), angles)
         return b.cast(window, output_datatype)
 
 

@@ -72,7 +72,7 @@ def resize(b: Builder, node: Node, x: Value, size: Value) -> Value:
         return b.gather(b.gather(x, b.constant(rows[0][:, 0]), 1), b.constant(columns[0][:, 0]), 2)
     floats = image if x.dtype.kind == "f" else b.cast(image, F32)
     y = channels_last(b, b.add(Resample(), floats, *map(b.constant, (*rows, *columns))))
-    return y if x.dtype.kind == "f" else b.cast(b.map(lambda v: nearest_level(v, 0, x.dtype), y), x.dtype)
+    return y if x.dtype.kind == "f" else b.cast(b.map(lambda v, zero: nearest_level(v, zero, x.dtype), y, 0), x.dtype)
 
 
 @lowers("DEPTH_TO_SPACE", builtin(94, block=INT), "stored")

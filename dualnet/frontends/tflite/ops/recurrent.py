@@ -111,7 +111,8 @@ def _over_time(b: Builder, node: Node, layer: Layer, x: Value | None, *direction
     x = b.transpose(x, order)
     steps = range(x.shape[0])
     b.limits.check("nodes", len(steps) * _NODES_A_STEP, "the number of nodes in the unrolled layer")
-    results, states = [], []
+    results: list[Value] = []
+    states: list[Value] = []
     for operands, way in zip(directions, (steps, steps[::-1]), strict=False):
         outputs, last = layer(b, node, x, operands, way)
         states += last
