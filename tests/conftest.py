@@ -6,6 +6,7 @@ import pytest
 os.environ["ORT_DISABLE_TELEMETRY"] = os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 
 import dualnet as dn
+from cpu.guards import guard_regions  # noqa: F401
 from dualnet.planning import plan
 
 signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell makes its background jobs ignore Ctrl-C

@@ -15,14 +15,8 @@ from dualnet_cpu.kernels.common import products, sink
 
 PRODUCT, LINES, WINDOWS = products.multiply_rows, reduction.reduce_lines, window.narrow_windows
 FAULTS = {  # the step, the compiled function, the function to edit if that is another, and the edit
-    "dropped tail": (
-        "pointwise",
-        PRODUCT,
-        None,
-        "p.term_offsets, p.depth,",
-        "p.term_offsets, p.depth - (p.depth == 24),",
-    ),
-    "stale buffer": ("pointwise", PRODUCT, None, "row, count, column,", "row, count - (p.depth == 24), column,"),
+    "dropped tail": ("pointwise", PRODUCT, None, "depth=p.depth)", "depth=p.depth - (p.depth == 24))"),
+    "stale buffer": ("pointwise", PRODUCT, None, "+ first, count, span", "+ first, count - (p.depth == 24), span"),
     "image one line off": (
         "stem",
         PRODUCT,

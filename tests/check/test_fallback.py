@@ -16,7 +16,7 @@ from check.doubles import chain, gain_network, normal
 from dualnet.network import engine
 from dualnet_opencl import OpenCL
 from dualnet_opencl.codegen import sources
-from dualnet_opencl.device import devices, probe
+from dualnet_opencl.device import devices, isolation
 
 
 @pytest.fixture(autouse=True)
@@ -50,6 +50,7 @@ def test_auto_takes_a_working_gpu(gpu):
 
 IN_A_NEW_PROCESS = """
 import json, warnings, numpy as np, dualnet as dn
+import marshal
 from check.doubles import chain
 topology, feeds = chain()
 with warnings.catch_warnings(record=True) as caught:
@@ -77,9 +78,10 @@ def test_having_no_gpu_needs_no_warning(tmp_path, opencl_device, variables, why)
     assert reason.startswith("there is no GPU") and why in reason
 
 
-def test_a_driver_that_crashes_when_probed(monkeypatch, tmp_path):
-    (tmp_path / "probe.py").write_text("import os, signal; os.kill(os.getpid(), signal.SIGSEGV)")
-    monkeypatch.setattr(probe, "__file__", str(tmp_path / "probe.py"))
+def test_a_driver_that_crashes_when_probed(monkeypatch):
+    crash = compile("import os, signal; os.kill(os.getpid(), signal.SIGSEGV)", "probe", "exec")
+    for module in (devices, isolation):
+        monkeypatch.setattr(module, "probe_code", lambda: marshal.dumps(crash))
     monkeypatch.setattr(devices, "_listing", devices._listing.__wrapped__)
     assert_falls_back(*chain(), "crashed with signal 11")
     with warnings.catch_warnings(action="error"):  # a process is told only once

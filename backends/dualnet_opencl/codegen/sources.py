@@ -10,7 +10,11 @@ _FILES = {path.stem: path for path in Path(__file__).parents[1].rglob("*.cl")}
 _INCLUDE = re.compile(r'^#include "(\w+)\.cl"$', re.MULTILINE)
 
 
-@cache
 def read(name: str) -> str:
     """The text of `NAME.cl`, in whichever folder, with the files that it includes, for cache keys to cover."""
-    return _INCLUDE.sub(lambda match: read(match[1]), _FILES[name].read_text(encoding="utf-8"))
+    return _with_includes(name)
+
+
+@cache
+def _with_includes(name: str) -> str:
+    return _INCLUDE.sub(lambda match: _with_includes(match[1]), _FILES[name].read_text(encoding="utf-8"))

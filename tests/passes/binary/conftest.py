@@ -1,6 +1,5 @@
 import pytest
 
-from cpu.conftest import guard_regions  # noqa: F401
 from passes.binary import emulated_warps
 
 

@@ -1,1 +1,0 @@
-from cpu.conftest import guard_regions  # noqa: F401
