@@ -1,6 +1,7 @@
 """Each way in which `auto` ends up on the CPU, and in which one node does."""
 
 import json
+import marshal
 import os
 import subprocess
 import sys
