@@ -28,6 +28,17 @@ define void @probe(ptr %floats, ptr %halves, ptr %words) {
   store <8 x i64> %both, ptr %words
   ret void
 }
+define i32 @dots(<32 x i8> %a, <32 x i8> %b, ptr %out) {
+  %unsigned = zext <32 x i8> %a to <32 x i32>
+  %signed = sext <32 x i8> %b to <32 x i32>
+  %mixed = mul <32 x i32> %unsigned, %signed
+  %first = call i32 @llvm.vector.reduce.add.v32i32(<32 x i32> %mixed)
+  store i32 %first, ptr %out
+  %squares = mul <32 x i32> %signed, %signed
+  %second = call i32 @llvm.vector.reduce.add.v32i32(<32 x i32> %squares)
+  ret i32 %second
+}
+declare i32 @llvm.vector.reduce.add.v32i32(<32 x i32>)
 declare <16 x float> @llvm.fmuladd.v16f32(<16 x float>, <16 x float>, <16 x float>)
 declare <8 x i64> @llvm.ctpop.v8i64(<8 x i64>)
 declare <8 x i64> @llvm.bswap.v8i64(<8 x i64>)
@@ -49,6 +60,8 @@ class Target:
     """It has a vector instruction for population counts."""
     shuffles_bytes: bool = False
     """It has x86's `pshufb`, a table look-up for each byte, on its widest vectors."""
+    dots_bytes: bool = False
+    """One instruction adds four products of bytes to each lane: x86's `vpdpbusd` or Arm's `sdot`."""
     l1_bytes: int = 32 << 10
 
     @property
@@ -74,11 +87,12 @@ def probe_target(triple: str, cpu: str, features: str = "") -> Target:
     bare = Target(triple, cpu, features)
     code = bare.code_generator().emit_assembly(llvm.parse_assembly(_PROBE, llvm.create_context()))
     if triple.startswith(("aarch64", "arm64")):
-        return Target(triple, cpu, features, 16, 32, converts_halves=True, counts_bits=True)
+        return Target(triple, cpu, features, 16, 32, converts_halves=True, counts_bits=True, dots_bytes="sdot" in code)
     width = 64 if "%zmm" in code else 32 if "%ymm" in code else 16
     registers = 32 if width == 64 else 16
     shuffles = any("pshufb" in line and f"%{'xyz'[width // 32]}mm" in line for line in code.splitlines())
-    return Target(triple, cpu, features, width, registers, "vcvtph2ps" in code, "vpopcntq" in code, shuffles)
+    halves, counts, dots = (name in code for name in ("vcvtph2ps", "vpopcntq", "vpdpbusd"))
+    return Target(triple, cpu, features, width, registers, halves, counts, shuffles, dots)
 
 
 def _has_sse2(cpu: str) -> bool:
@@ -101,7 +115,9 @@ def host_target() -> Target:
     if host.is_x86 and name != "generic" and not _has_sse2(name):
         raise BackendError(f"NUMBA_CPU_NAME={name} names no 64-bit CPU that LLVM knows; this one is {host.cpu}")
     named = probe_target(triple, name, os.environ.get("NUMBA_CPU_FEATURES", ""))
-    if named.vector_bytes > host.vector_bytes or named.counts_bits > host.counts_bits:
+    if any(
+        getattr(named, ability) > getattr(host, ability) for ability in ("vector_bytes", "counts_bits", "dots_bytes")
+    ):
         raise BackendError(f"NUMBA_CPU_NAME={name} asks for instructions that this CPU ({host.cpu}) lacks")
     return named
 
