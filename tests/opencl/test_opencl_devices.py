@@ -85,5 +85,5 @@ def test_a_storage_that_crashes_the_probe_is_left_out_and_the_rest_are_still_tri
 
     found = replace(devices.choose(None))
     monkeypatch.setenv("DUALNET_CACHE_DIR", str(tmp_path))
-    monkeypatch.setattr(devices, "_run_probe", probe)
+    monkeypatch.setattr(devices, "run_probe", probe)
     assert devices.describe(found).storages == ("buffer", "image_buffer", "texture_3d", "texture_array")

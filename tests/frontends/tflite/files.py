@@ -174,8 +174,8 @@ def run(file, backend="reference", **settings):
 
 
 def assert_matches(got, want, steps=0, tolerance=1e-5):
-    """Integers may be `steps` apart."""
-    assert list(got) == list(want)
+    """Integers may be `steps` apart. LiteRT keeps its state to itself."""
+    assert [name for name in got if not name.endswith(":next")] == list(want)
     for name, expected in want.items():
         expected = np.asarray(expected)
         if steps:

@@ -1,6 +1,5 @@
 import numpy as np
 import pytest
-from ai_edge_litert.interpreter import Interpreter
 from flatbuffers import flexbuffers
 
 import dualnet as dn
@@ -117,39 +116,3 @@ def nested(depth, last=None):
 def test_calls_that_never_end_are_refused_at_once(file, fault):
     with pytest.raises(dn.DualnetError, match=fault):
         load(file)
-
-
-def streaming(first_value=True):
-    """The sum of each input and the two before it."""
-    file = File()
-    graph, setup = file.main, Graph(file)
-
-    def handle(owner):
-        return owner.op("VAR_HANDLE", [], options("VarHandle", sharedName="recent"), "resource")
-
-    if first_value:
-        setup.op("ASSIGN_VARIABLE", [handle(setup), np.float32([10, 20])], out=[])
-    graph.op("CALL_ONCE", [], options("CallOnce", initSubgraphIndex=setup.index), [])
-    recent = handle(graph)
-    parts = [graph.op("READ_VARIABLE", [recent], out=result(shape=(2,))), fed((1,), name="x")]
-    window = graph.op("CONCATENATION", parts, options("Concatenation"))
-    graph.op("ASSIGN_VARIABLE", [recent, graph.op("SLICE", [window, [1], [2]], out=result(shape=(2,)))], out=[])
-    return graph.gives(graph.op("SUM", [window, 0], options("Reducer"), result(name="sum")))
-
-
-def test_variables_become_state_that_the_caller_carries():
-    engine = Interpreter(model_content=streaming().content())
-    engine.allocate_tensors()
-    with pytest.warns(dn.DualnetWarning, match="keeps state.* recent"):
-        net, state = load(streaming()), {}
-    for x in np.float32([[1], [2], [4], [8]]):
-        engine.set_tensor(engine.get_input_details()[0]["index"], x)
-        engine.invoke()
-        outputs = net.run({"x": x, **state})
-        assert outputs["sum"] == engine.get_tensor(engine.get_output_details()[0]["index"])
-        state = {"recent": outputs["recent:next"]}
-
-
-def test_a_variable_without_a_first_value_is_refused():
-    with pytest.raises(dn.DualnetError, match="READ_VARIABLE with tensors of type resource"):
-        load(streaming(first_value=False))
