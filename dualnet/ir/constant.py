@@ -76,6 +76,9 @@ class Constant:
             known.append((float(sizes.min(initial=np.inf, where=sizes > 0)), float(sizes.max(initial=0))))
         return known[0]
 
+    def is_finite(self) -> bool:
+        return self.dtype.kind != "f" or self.magnitudes()[1] < np.inf
+
     def transposed(self, order: tuple[int, ...]) -> Constant:
         if order == tuple(range(len(order))):
             return self

@@ -6,10 +6,12 @@ Continuous functions avoid comparisons, since a comparison keeps the convolution
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 
 import numpy as np
 
 from dualnet.ir.expr import Term, call, where
+from dualnet.ir.graph import Value
 
 Operand = Term | float
 
@@ -24,6 +26,13 @@ def clamp(x: Term, low: Operand, high: Operand) -> Term:
 
 def leaky_relu(x: Term, slope: Operand) -> Term:
     return relu(x) + call("min", x, 0) * slope
+
+
+def parametric_relu(slopes: Value) -> Callable[[Term, Term], Term]:
+    """The function for these slopes. One that is not finite must not touch a positive value."""
+    return (
+        leaky_relu if slopes.constant and slopes.constant.is_finite() else lambda x, slope: where(x < 0, x * slope, x)
+    )
 
 
 def hard_sigmoid(x: Term, slope: Operand, offset: Operand) -> Term:

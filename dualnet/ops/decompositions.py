@@ -19,6 +19,7 @@ from dualnet.ops.fourier import Fourier
 from dualnet.ops.matmul import Attention, MatMul
 from dualnet.ops.movement import Pad, Transpose
 from dualnet.ops.ordering import Cumulative, TopK
+from dualnet.ops.overlap_add import overlap_add
 from dualnet.ops.phases import by_phases
 from dualnet.ops.pooling import Pool
 from dualnet.ops.reduction import ArgReduce, Reduce, Softmax
@@ -82,7 +83,15 @@ def _plane_by_plane(op: Conv, b: Builder, x: Value, weights: Value) -> Value:
     return b.transpose(b.reshape(result, (batch, depth, *result.shape[1:])), (0, 2, 1, *rest))
 
 
-decompose.register(ConvTranspose, by_phases)
+@decompose.register
+def _conv_transpose(op: ConvTranspose, b: Builder, x: Value, weights: Value) -> Value:
+    """The convolutions of phases multiply the weights by zeros around the image, which only finite weights can bear."""
+    if weights.constant and weights.constant.is_finite():
+        return by_phases(op, b, x, weights)
+    (batch, _, *image), (features, depth, *taps) = x.shape, weights.shape
+    rows = b.reshape(b.transpose(weights, (0, *range(2, weights.rank), 1)), (op.groups, -1, depth))
+    products = b.matmul(rows, b.reshape(x, (batch, op.groups, depth, math.prod(image))))
+    return overlap_add(b, b.reshape(products, (batch, features, *taps, *image)), op.window, op.size)
 
 
 @decompose.register

@@ -16,6 +16,7 @@ import numpy as np
 from dualnet.ir.graph import Value
 from dualnet.ops.builder import Builder
 from dualnet.ops.convolution import Conv, ConvTranspose
+from dualnet.ops.overlap_add import framed
 from dualnet.ops.window import Window
 from dualnet.support.integers import ceil_div
 
@@ -53,8 +54,7 @@ def by_phases(op: ConvTranspose, b: Builder, x: Value, weights: Value) -> Value:
 
     full = [count * step for count, step in zip(image, window.stride, strict=True)]
     y = b.transpose(b.reshape(interleaved([]), (x.shape[0], *full, features)), (0, rank + 1, *range(1, rank + 1)))
-    missing = [max(0, cut + n - have) for cut, n, have in zip(window.before, op.size, full, strict=True)]
-    return b.crop(b.pad(y, [0] * y.rank, [0, 0, *missing]), (0, 0, *window.before), (*y.shape[:2], *op.size))
+    return framed(b, y, window.before, op.size)
 
 
 def _phases(op: ConvTranspose, b: Builder, x: Value, weights: Value, runs: Sequence[_Run], image: list[int]) -> Value:

@@ -112,7 +112,8 @@ def activation(b: Builder, x: Operand, slopes: Operand | None, function: str, pa
     if slopes and function != "relu_negative_slope":
         raise ModelError(f"a must be one number for {function}; only relu_negative_slope takes one for each feature")
     if slopes:
-        return b.cast(b.map(term, value, slopes.per_feature(b, value, shared=True)), value.dtype)
+        factors = slopes.per_feature(b, value, shared=True)
+        return b.cast(b.map(activations.parametric_relu(factors), value, factors), value.dtype)
     numbers = []
     for name, given, default in zip("ab", parameters, defaults, strict=False):
         if given is None and default is None:

@@ -52,6 +52,14 @@ def _for_each_query_head(b: Builder, x: Value, heads: int) -> Value:
     return b.reshape(b.broadcast(b.unsqueeze(x, 2), (batch, own, heads // own, *rest)), (batch, heads, *rest))
 
 
+def _zero_where_unseeing(b: Builder, rows: Value, scores: Value) -> Value:
+    """Told by the scores or their bias. The core op's `zero_masked_rows` would also hide a NaN among the inputs."""
+    unseeing = b.reduce(b.map("eq", b.with_rank(scores, 4), -math.inf), "min", [3])
+    if unseeing.constant and not unseeing.constant.array().any():
+        return rows
+    return b.map(lambda none, x: where(none, 0, x), unseeing, rows)
+
+
 def attend(
     b: Builder, q: Value, k: Value, v: Value, bias: Value | None, scale: float | None, cap: float = 0, shown: int = -1
 ) -> tuple[Value, Value | None]:
@@ -62,12 +70,12 @@ def attend(
     k, v = (_for_each_query_head(b, x, q.shape[1]) for x in (k, v))
     k, scale = b.transpose(k, (0, 1, 3, 2)), q.shape[3] ** -0.5 if scale is None else scale
     if cap <= 0 and shown < 0:
-        return b.add(Attention(scale, zero_masked_rows=bias is not None), q, k, v, *filter(None, [bias])), None
+        y = b.add(Attention(scale), q, k, v, *filter(None, [bias]))
+        return _zero_where_unseeing(b, y, bias) if bias else y, None
     stages = [b.map("mul", b.matmul(b.widen(q), b.widen(k)), scale)]
     stages.append(b.map(lambda x: call("tanh", x / cap) * cap, stages[0]) if cap > 0 else stages[0])
     stages.append(b.map("add", stages[1], bias) if bias else stages[1])
-    unseeing = b.map("eq", b.reduce(stages[2], "max", [3]), -math.inf)
-    stages.append(b.map(lambda none, weight: where(none, 0, weight), unseeing, b.add(Softmax(3), stages[2])))
+    stages.append(_zero_where_unseeing(b, b.add(Softmax(3), stages[2]), stages[2]))
     y = b.matmul(b.cast(stages[3], v.dtype), v)
     return b.cast(y, q.dtype), b.cast(stages[shown], q.dtype) if shown >= 0 else None
 

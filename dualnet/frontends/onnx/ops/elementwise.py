@@ -161,7 +161,7 @@ def leaky_relu(b: Builder, x: Value, *, alpha: float = 0.01) -> Value:
 
 @op("PRelu", since=7)
 def parametric_relu(b: Builder, x: Value, slope: Value) -> Value:
-    result = b.map(activations.leaky_relu, x, slope)
+    result = b.map(activations.parametric_relu(slope), x, slope)
     require(result.shape == x.shape, f"the slope {slope} does not broadcast to {x}")
     return result
 

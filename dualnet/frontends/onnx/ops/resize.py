@@ -114,7 +114,16 @@ class _Method:
         if self.exclude_outside:
             weights = weights * ((cells >= 0) & (cells < axis.source))
         total = weights.sum(1, keepdims=True)
-        return cells.clip(0, axis.source - 1).astype(I32), weights / np.where(total == 0, 1, total)
+        taps = cells.clip(0, axis.source - 1).astype(I32), weights / np.where(total == 0, 1, total)
+        return _without_idle_taps(*taps) if shrink < 1 or self.exclude_outside else taps
+
+
+def _without_idle_taps(cells: np.ndarray, weights: np.ndarray) -> Taps:
+    """Taps that only fill the table share the heaviest one's work, since zero times NaN or infinity is NaN."""
+    heaviest = np.abs(weights).argmax(1, keepdims=True)
+    sharing = (weights == 0) | (np.arange(weights.shape[1]) == heaviest)
+    share = np.take_along_axis(weights, heaviest, 1) / sharing.sum(1, keepdims=True)
+    return np.where(sharing, np.take_along_axis(cells, heaviest, 1), cells), np.where(sharing, share, weights)
 
 
 def _resample(b: Builder, x: Value, tables: dict[int, Taps]) -> Value:

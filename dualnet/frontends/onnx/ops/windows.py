@@ -9,12 +9,13 @@ from typing import Any, Literal
 from dualnet.errors import require
 from dualnet.frontends.onnx.ops.common import along, read_ints, require_rank
 from dualnet.frontends.onnx.registry import Ints, op
-from dualnet.frontends.ops.indexing import iota, scatter_nd
+from dualnet.frontends.ops.indexing import scatter_nd
 from dualnet.frontends.ops.windows import places_of_maxima
 from dualnet.ir.expr import I64, call
 from dualnet.ir.graph import Shape, Value
 from dualnet.ops.builder import Builder
 from dualnet.ops.convolution import Conv, ConvTranspose
+from dualnet.ops.overlap_add import overlap_add
 from dualnet.ops.pooling import Pool
 from dualnet.ops.window import Window
 from dualnet.support.integers import ceil_div
@@ -172,17 +173,15 @@ def columns_to_image(
     pads: Ints = (),
     strides: Ints = (),
 ) -> Value:
-    """A transposed convolution in which each input channel is one tap."""
     require_rank(x, 3, 3)
     image, block = read_ints(b, image_shape), read_ints(b, block_shape)
     window = make_window((1, 1, *image), block, strides=strides, dilations=dilations, pads=pads)
     taps = math.prod(block)
     require(x.shape[1] % taps == 0, f"{x} does not hold blocks of {taps} cells")
-    batch, channels = x.shape[0], x.shape[1] // taps
-    one_hot = b.cast(b.map("eq", iota(b, taps), b.unsqueeze(iota(b, taps), 1)), x.dtype)
-    columns = b.reshape(x, (batch * channels, taps, *window.positions(image)))
-    planes = b.add(ConvTranspose(window, image), columns, b.reshape(one_hot, (1, taps, *block)))
-    return b.reshape(planes, (batch, channels, *image))
+    window.validate((1, 1, *image))
+    require(min(image) > 0, f"the image's size {list(image)} must be positive")
+    blocks = b.reshape(x, (x.shape[0], x.shape[1] // taps, *block, *window.positions(image)))
+    return overlap_add(b, blocks, window, image)
 
 
 @op("GlobalAveragePool")

@@ -51,7 +51,6 @@ _BINARY: dict[str, Function] = {
     "MAXIMUM": "max",
     "MINIMUM": "min",
     "NOT_EQUAL": "ne",
-    "PRELU": activations.leaky_relu,
     "RIGHT_SHIFT": "shr",
     "STABLEHLO_ADD": "add",
     "STABLEHLO_AND": "and",
@@ -121,6 +120,11 @@ def power(b: Builder, node: Node, x: Value, y: Value) -> Value:
     if x.dtype.kind == "f":
         return b.map("pow", x, y)
     return b.cast(b.map(lambda base, n: call("rint", call("pow", base.cast(F64), n.cast(F64))), x, y), x.dtype)
+
+
+@lowers("PRELU")
+def parametric_relu(b: Builder, node: Node, x: Value, slopes: Value) -> Value:
+    return b.map(activations.parametric_relu(slopes), x, slopes)
 
 
 @lowers("LEAKY_RELU", builtin(75, alpha=FLOAT))
