@@ -4,16 +4,24 @@ export HF_HUB_DISABLE_TELEMETRY = 1
 
 UV := $(or $(shell command -v uv),$(CURDIR)/.tools/bin/uv)
 RUN := $(UV) run --frozen
+OLDEST := $(UV) pip install --quiet --python .tools/oldest
 SECONDS ?= 300
 BASE ?= HEAD~1
 
-.PHONY: demo test lint docs fuzz bench bench-compare bench-site bench-smoke opencl
+.PHONY: demo test test-oldest lint docs fuzz bench bench-compare bench-site bench-smoke opencl
 
 demo: $(UV)
 	$(RUN) --no-dev --extra demo dualnet demo $(PHOTO)
 
 test: $(UV) opencl
 	$(RUN) pytest -n auto --maxprocesses 8 $(ARGS)
+
+test-oldest: $(UV) opencl
+	$(UV) venv --quiet --clear .tools/oldest
+	$(OLDEST) --only-binary :all: --resolution lowest-direct -r pyproject.toml
+	$(OLDEST) --editable . pytest onnxruntime
+	.tools/oldest/bin/pytest -q -k "own_definitions or not (cpu or opencl)" \
+		$(addprefix tests/frontends/onnx/test_onnx_,own_definitions.py operators.py)
 
 lint: $(UV)
 	$(RUN) ruff check .

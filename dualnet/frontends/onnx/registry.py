@@ -23,7 +23,7 @@ from dualnet.frontends.onnx.datatypes import native
 from dualnet.ir.program import Control, Host, Inline, Lower
 from dualnet.support.locks import cached_property
 
-NEWEST_OPSET = 29
+OLDEST_OPSET, NEWEST_OPSET = 7, 29
 MICROSOFT = "com.microsoft"
 
 Ints = tuple[int, ...]
@@ -110,6 +110,17 @@ class Operator:
             parameter, kinds = parameters[min(index, len(parameters) - 1)]
             if name and kinds == (NoneType,):
                 raise UnsupportedError(f"the input {parameter}")
+
+    def takes(self, inputs: Sequence[str], attributes: Mapping[str, Any]) -> bool:
+        """Whether a node from before `OLDEST_OPSET` has the form that its op still has."""
+        try:
+            self.check_inputs(inputs)
+            for name, value in attributes.items():
+                if isinstance(value, int | float | str | tuple):
+                    self.attribute(name, value)
+        except DualnetError:
+            return False
+        return self.signature.attributes.keys() <= attributes.keys() | self.signature.defaults.keys()
 
     def attribute(self, name: str, value: Any) -> Any:
         """The value as the function declares it."""

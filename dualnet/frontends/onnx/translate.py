@@ -17,7 +17,7 @@ from dualnet.frontends.onnx import datatypes, proto, standard
 from dualnet.frontends.onnx.bodies import Subgraph, with_body
 from dualnet.frontends.onnx.datatypes import NARROW
 from dualnet.frontends.onnx.ordering import in_running_order
-from dualnet.frontends.onnx.registry import NEWEST_OPSET, OPERATORS, Context, Operator, find
+from dualnet.frontends.onnx.registry import NEWEST_OPSET, OLDEST_OPSET, Context, Operator, find
 from dualnet.frontends.onnx.tensors import TensorReader
 from dualnet.frontends.refusal import Missing
 from dualnet.ir.constant import Constant
@@ -148,16 +148,16 @@ class Translator:
             self._check_not_narrow(site)
             plain = {name: self._plain(value) for name, value in attributes.items()}
             scope.statements.append(replace(site, action=Lower(lambda b, *x: tuple(custom.lower(b, x, plain)))))
-        elif operator:
+        elif operator and (domain or opset >= OLDEST_OPSET or operator.takes(site.inputs, attributes)):
             self._operator(operator, attributes, opset, scope, site)
         elif not domain and (definition := standard.find(node.op_type, opset)):
             self._standard_function(definition, attributes, scope, site)
         else:
             for graph in node.subgraphs():
                 self._subgraph(graph, scope)
-            if known := OPERATORS.get((domain, node.op_type)):
-                raise UnsupportedError(f"the op {full_name} of opset {opset} (the oldest known is {known[-1].since})")
-            raise UnsupportedError(f"the op {full_name}")
+            oldest = None if domain else _oldest_opset(node.op_type, opset)
+            reason = f" of opset {opset} (the oldest known is {oldest})" if oldest else ""
+            raise UnsupportedError(f"the op {full_name}{reason}")
 
     def _plain(self, value: Any) -> Any:
         if isinstance(value, proto.Graph | proto.Type):
@@ -313,3 +313,9 @@ def _attributes(node: proto.Node, scope: Scope) -> dict[str, Any]:
         for attribute in node.attributes
         if not attribute.reference or attribute.reference in scope.attributes
     }
+
+
+def _oldest_opset(name: str, refused: int) -> int | None:
+    """The first later opset in which we know a standard op."""
+    later = range(max(refused + 1, OLDEST_OPSET), NEWEST_OPSET + 1)
+    return next((opset for opset in later if find("", name, opset) or standard.find(name, opset)), None)

@@ -35,7 +35,17 @@ def dft(
         copies = b.map(lambda k: ((k > 0) & (k * 2 < size)).cast(x.dtype) + 1, iota(b, x.shape[axis]))
         x = b.cast(b.map("mul", x, along(b, copies, x, axis)), x.dtype)
     y = b.add(Fourier(axis, inverse), _with_length(b, _with_length(b, x, axis, size), x.rank - 1, 2))
-    return y if not onesided else b.narrow(y, -1, 0, 1) if inverse else b.narrow(y, axis, 0, size // 2 + 1)
+    y = y if not onesided else b.narrow(y, -1, 0, 1) if inverse else b.narrow(y, axis, 0, size // 2 + 1)
+    return _with_real_bins(b, y, axis, size) if parts == 1 else y
+
+
+def _with_real_bins(b: Builder, y: Value, axis: int, size: int) -> Value:
+    """A real signal's first and middle bins are real. A rounding error there would turn their phase from pi to -pi."""
+    bins = along(b, iota(b, y.shape[axis]), y, axis)
+    is_zero = b.map(
+        lambda k, part: call("eq", part, 1) & (call("eq", k, 0) | call("eq", k * 2, size)), bins, iota(b, 2)
+    )
+    return b.map("where", is_zero, 0, y)
 
 
 @op("DFT", since=20)

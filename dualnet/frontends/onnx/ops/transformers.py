@@ -72,14 +72,16 @@ def self_attention(
 def multi_head_attention(
     b: Builder,
     queries: Value,
-    keys: Value,
-    values: Value,
+    keys: Value | None = None,
+    values: Value | None = None,
     bias: Value | None = None,
     mask: Value | None = None,
     attention_bias: Value | None = None,
     *past: None,
     **attributes: Any,
 ) -> Value:
+    if keys is None or values is None or keys.rank == 4:
+        raise UnsupportedError("queries, keys and values that are packed together or already split into heads")
     parts = [queries, keys, values]
     if bias:
         offsets = cut(b, bias, 0, tuple(part.shape[-1] for part in parts))
