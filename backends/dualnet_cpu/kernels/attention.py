@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from dualnet.backend.strides import Arrangement, View
-from dualnet.ir.expr import F32, compute_dtype
+from dualnet.ir.expr import F16, F32, compute_dtype
 from dualnet.ir.graph import Node
 from dualnet.ops.elementwise import unfuse
 from dualnet.ops.matmul import Attention
@@ -20,12 +20,13 @@ from dualnet.support.integers import ceil_div, round_up
 from dualnet_cpu.codegen.emitter import Emitter
 from dualnet_cpu.codegen.functions import exp_of_negative
 from dualnet_cpu.codegen.native import outer_loop, routine
-from dualnet_cpu.codegen.primitives import call, load, read, store
+from dualnet_cpu.codegen.primitives import call, copy, load, read, store
 from dualnet_cpu.host.allocation import CACHE_LINE
 from dualnet_cpu.kernels.common.families import family
 from dualnet_cpu.kernels.common.launch import MAX_JOBS, CpuKernel, Launch, Machine, job_count
 from dualnet_cpu.kernels.common.sink import private_sink, sink_of
 from dualnet_cpu.kernels.common.strips import Factors, Panel, Place, Tile, pack_panel, ranked_tiles, strip
+from dualnet_cpu.kernels.common.widening import widen_rows
 
 _BLOCK_ROWS = 48
 _TYPICAL_KEYS = 384  # stands in for the length, so that the tile does not change with it
@@ -50,6 +51,7 @@ class _Attention(NamedTuple):
     score_sink: Any
     query_rows: Any
     score_rows: Any
+    widen_queries: int
     pack_keys: int
     pack_values: int
     score: int
@@ -69,6 +71,7 @@ class _Attention(NamedTuple):
     jobs: int
     values_at: int
     scores_at: int
+    queries_at: int
     score_stride: int
 
 
@@ -110,12 +113,16 @@ def attention_job(arguments: int, job: int, scratch: int) -> int:
         batch, head, rows = matrix // a.heads, matrix % a.heads, min(a.block_rows, a.height - row)
         is_new = load(scratch) != matrix + 1
         store(scratch, matrix + 1)
-        queries = q.address + batch * q.batch + head * q.head + row * q.row
+        queries, query_rows = q.address + batch * q.batch + head * q.head + row * q.row, a.query_rows
+        if a.widen_queries:
+            halves, query_rows, queries = queries, scratch + a.queries_at, scratch + a.queries_at + 8 * a.block_rows
+            copy(query_rows, a.query_rows, 8 * rows)
+            call(a.widen_queries, queries, halves, query_rows, rows, a.depth)
         for column in range(0, a.length, a.key_panel):
             panel, source = keys + 4 * column * a.depth, k.address + batch * k.batch + head * k.head + column * k.column
             if is_new:
                 call(a.pack_keys, panel, source, a.depth, min(a.key_panel, a.length - column), k.row, k.column)
-            left = Factors(queries, next=queries, row_offsets=a.query_rows, term_offsets=0, depth=a.depth)
+            left = Factors(queries, next=queries, row_offsets=query_rows, term_offsets=0, depth=a.depth)
             place = Place(a.score_sink, shift=scores, first_row=0, rows=rows, column=column, columns=a.key_panel)
             call(a.score, left, Panel(panel, ahead=panel, ahead_bytes=0), place)
         masks = mask.address + batch * mask.batch + head * mask.head + row * mask.row
@@ -163,7 +170,7 @@ def _launches(machine: Machine, op: Attention, key_tile: Tile, value_tile: Tile,
     values_at = round_up(CACHE_LINE + 4 * padded * depth, CACHE_LINE)
     scores_at = round_up(values_at + 4 * length * round_up(width, value_tile.width), CACHE_LINE)
     sink, score_sink = sink_of(task, (0, 1, 2), 3), private_sink(F32, score_stride)
-    ragged = width % value_tile.width
+    ragged, queries_at = width % value_tile.width, scores_at + block_rows * score_stride
     record = _Attention(
         queries=_described(queries),
         keys=_described(keys),
@@ -173,9 +180,10 @@ def _launches(machine: Machine, op: Attention, key_tile: Tile, value_tile: Tile,
         score_sink=score_sink.words,
         query_rows=np.arange(block_rows, dtype=np.int64) * _described(queries).row,
         score_rows=np.arange(block_rows, dtype=np.int64) * score_stride,
+        widen_queries=widen_rows.address() if queries.dtype == F16 else 0,
         pack_keys=pack_panel.address(keys.dtype, key_tile),
         pack_values=pack_panel.address(values.dtype, value_tile),
-        score=strip.address(queries.dtype, key_tile, True, 0, score_sink.form),
+        score=strip.address(F32, key_tile, True, 0, score_sink.form),
         softmax=softmax_rows.address(mask[0].dtype if mask else None, op.zero_masked_rows),
         mix=strip.address(F32, value_tile, True, 0, sink.form),
         mix_tail=strip.address(F32, value_tile, True, value_tile.vectors, sink.form) if ragged else 0,
@@ -192,6 +200,7 @@ def _launches(machine: Machine, op: Attention, key_tile: Tile, value_tile: Tile,
         jobs=jobs,
         values_at=values_at,
         scores_at=scores_at,
+        queries_at=queries_at,
         score_stride=score_stride,
     )
-    return [Launch(attention_job, record, jobs, scores_at + block_rows * score_stride)]
+    return [Launch(attention_job, record, jobs, queries_at + (queries.dtype == F16) * block_rows * (8 + 4 * depth))]

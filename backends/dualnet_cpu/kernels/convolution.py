@@ -8,6 +8,7 @@ from functools import partial
 import numpy as np
 
 from dualnet.backend.strides import CHANNELS_LAST, Arrangement, View
+from dualnet.ir.expr import F16, compute_dtype
 from dualnet.ir.graph import Node
 from dualnet.ir.layout import DTYPE_NAMES
 from dualnet.ops.convolution import Conv
@@ -60,10 +61,11 @@ def _image_rows(x: View, window: Window, positions: tuple[int, ...], group_chann
     """The windows as rows of a matrix, and the bytes between channels."""
     size, (batch, channels, height, width) = x.dtype.itemsize, x.shape
     image, channel, line, pixel = (stride * size for stride in x.strides)
-    band = None
-    if any(window.before + window.after):
+    band, adjacent = None, window.size == (1, 1) and channel == size
+    if any(window.before + window.after) or (x.dtype == F16 and not adjacent):
         (top, left), (bottom, right) = window.before, window.after
-        planes, pixel_bytes = (1, channels * size) if channel == size else (channels, size)
+        interleaved, size = channel == size, compute_dtype(x.dtype).itemsize
+        planes, pixel_bytes = (1, channels * size) if interleaved else (channels, size)
         plane_bytes = (left + width + right) * pixel_bytes
         band = Band(
             padded_height=top + height + bottom,
@@ -86,5 +88,4 @@ def _image_rows(x: View, window: Window, positions: tuple[int, ...], group_chann
     rows = Rows(batch, image, positions[0], line * window.stride[0], positions[1], pixel * window.stride[1])
     ys, xs, cs = np.ix_(*map(np.arange, (*window.size, group_channels)))
     offsets = (ys * (window.dilation[0] * line) + xs * (window.dilation[1] * pixel) + cs * channel).ravel()
-    adjacent = window.size == (1, 1) and channel == size
     return Left(x, rows, len(offsets), None if adjacent else offsets.astype(np.int64), band), channel

@@ -9,6 +9,7 @@ from functools import cache, partial
 import numpy as np
 
 from dualnet.backend.strides import Arrangement, View, dense_strides
+from dualnet.ir.constant import Constant
 from dualnet.ir.graph import Node
 from dualnet.ir.layout import DTYPE_NAMES
 from dualnet.ops.elementwise import unfuse
@@ -48,12 +49,17 @@ def _offsets(batch: tuple[int, ...], strides: tuple[int, ...]) -> np.ndarray:
     return offsets.ravel()
 
 
+def _packed(machine: Machine, tile: Tile, weights: Constant) -> Right:
+    shape = (-1, *weights.shape[-2:])
+    return packed(machine, weights, tile, "matrices", shape[2], lambda w: w.reshape(shape), may_narrow=True)
+
+
 def _right(machine: Machine, tile: Tile, b: View, batch: tuple[int, ...]) -> tuple[Right, np.ndarray]:
-    (depth, columns), size = b.shape[-2:], b.dtype.itemsize
+    columns, size = b.shape[-1], b.dtype.itemsize
     if b.buffer.constant is None:
         right = Right(b, columns, 0, b.strides[-2] * size, b.strides[-1] * size)
         return right, _offsets(batch, b.strides[:-2]) * size
-    right = packed(machine, b.buffer.constant, tile, "matrices", columns, lambda w: w.reshape(-1, depth, columns))
+    right = _packed(machine, tile, b.buffer.constant)
     return right, _offsets(batch, dense_strides(b.shape[:-2])) * right.matrix_stride
 
 

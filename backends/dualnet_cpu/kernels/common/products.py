@@ -10,17 +10,21 @@ import numpy as np
 
 from dualnet.backend.strides import View
 from dualnet.ir.constant import Constant
-from dualnet.ir.expr import compute_dtype
+from dualnet.ir.expr import F16, compute_dtype
 from dualnet.support.integers import ceil_div, round_up
 from dualnet_cpu.codegen.native import outer_loop
 from dualnet_cpu.codegen.primitives import call, clear, copy, inlined, load, read, store
 from dualnet_cpu.host.allocation import CACHE_LINE
 from dualnet_cpu.kernels.common.launch import MAX_JOBS, Launch, Lines, Machine, job_count
 from dualnet_cpu.kernels.common.sink import Sink
+from dualnet_cpu.kernels.common.storage import narrowest
 from dualnet_cpu.kernels.common.strips import Factors, Panel, Place, Tile, pack_panel, pack_panels, strip, tile_of
 from dualnet_cpu.kernels.common.sweep import Block
+from dualnet_cpu.kernels.common.widening import widen_rows, widen_run
 
 _LARGEST_BLOCK_BYTES, _BANDED_BLOCK_BYTES = 3 << 20, 64 << 10
+_STREAMED_WEIGHTS = 1 << 16  # a matrix of so many comes from memory, since a network's other layers displace it
+_FEW_ROWS = 16  # up to so many rows wait for memory, and more for their multiplications
 
 
 class Rows(NamedTuple):
@@ -41,7 +45,8 @@ class Rows(NamedTuple):
 class Band(NamedTuple):
     """How to copy the lines that a block of rows reads into scratch space, with a border of zeros.
 
-    The padded images are stacked into one tall image. Each line of it is `planes` runs of pixels.
+    The padded images are stacked into one tall image. Each line of it is `planes` runs of pixels. Halves become
+    float32 on the way: strides describe the image, and counts of bytes the copy.
     """
 
     padded_height: int
@@ -94,6 +99,8 @@ class _Product(NamedTuple):
     strip: int
     tail_strip: int
     pack: int
+    widen_panel: int
+    widen_left: int
     sink: Any
     a: Any
     rows: Any
@@ -110,6 +117,7 @@ class _Product(NamedTuple):
     columns: int
     tile_rows: int
     width: int
+    tail_width: int
     panel_bytes: int
     row_blocks: int
     groups: int
@@ -147,7 +155,15 @@ def _first_line(band: Band, rows: Rows, row: int) -> int:
 
 
 @inlined
-def _copy_band(band: Band, source: int, target: int, first_line: int, stop_line: int) -> None:
+def _copy_run(widen: int, target: int, source: int, nbytes: int) -> None:
+    if widen:
+        call(widen, target, source, nbytes // 4)
+    else:
+        copy(target, source, nbytes)
+
+
+@inlined
+def _copy_band(band: Band, widen: int, source: int, target: int, first_line: int, stop_line: int) -> None:
     filled = band.width * band.pixel_bytes
     for line in range(first_line, stop_line):
         y = line % band.padded_height - band.top
@@ -158,11 +174,11 @@ def _copy_band(band: Band, source: int, target: int, first_line: int, stop_line:
             else:
                 clear(target, band.left_bytes)
                 inside = target + band.left_bytes
-                if band.pixel_stride == band.pixel_bytes:
-                    copy(inside, start, filled)
+                if band.pixel_stride * (2 if widen else 1) == band.pixel_bytes:
+                    _copy_run(widen, inside, start, filled)
                 else:
                     for x in range(band.width):
-                        copy(inside + x * band.pixel_bytes, start + x * band.pixel_stride, band.pixel_bytes)
+                        _copy_run(widen, inside + x * band.pixel_bytes, start + x * band.pixel_stride, band.pixel_bytes)
                 clear(inside + filled, band.plane_bytes - band.left_bytes - filled)
             start, target = start + band.plane_stride, target + band.plane_bytes
 
@@ -174,15 +190,20 @@ def multiply_rows(
     """Some rows times one group of panels. Unless they are new, the scratch space already describes them."""
     p = read(_Product, arguments)
     rows, table, a = read(Rows, p.rows), scratch + CACHE_LINE, p.a + source_shift
-    if is_new:
+    span, group = read(_Span, p.spans + 32 * (unit // p.groups)), unit % p.groups
+    widens_rows = p.widen_left and not p.band
+    if is_new or (widens_rows and p.span_count > 1):
         _list_rows(rows, first, count, table)
+        if widens_rows:
+            call(p.widen_left, scratch + p.band_at, a + span.a_offset, table, count, p.depth)
     if p.band:
         band = read(Band, p.band)
         line = _first_line(band, rows, first)
         if is_new:
-            _copy_band(band, a, scratch + p.band_at, line, _first_line(band, rows, first + count - 1) + band.span)
+            stop = _first_line(band, rows, first + count - 1) + band.span
+            _copy_band(band, p.widen_left, a, scratch + p.band_at, line, stop)
         a = scratch + p.band_at - line * band.planes * band.plane_bytes
-    span, group = read(_Span, p.spans + 32 * (unit // p.groups)), unit % p.groups
+    start = scratch + p.band_at if widens_rows else a + span.a_offset
     panels = (p.columns + p.width - 1) // p.width
     for index in range(panels * group // p.groups, panels * (group + 1) // p.groups):
         column = index * p.width
@@ -196,8 +217,11 @@ def multiply_rows(
             call(p.pack, panel, source, p.depth, columns, p.b_row_stride, p.b_column_stride)
         else:
             panel += index * p.panel_bytes
+        if p.widen_panel:
+            width = p.width if columns == p.width else p.tail_width
+            call(p.widen_panel, scratch + p.panel_at, panel, p.depth * width)
+            panel = scratch + p.panel_at
         routine = p.strip if columns == p.width else p.tail_strip
-        start = a + span.a_offset
         left = Factors(start, next=start, row_offsets=table, term_offsets=p.term_offsets, depth=p.depth)
         place = Place(p.sink, shift, span.first_row + first, count, span.first_column + column, columns)
         call(routine, left, Panel(panel, ahead, nbytes), place)
@@ -257,13 +281,22 @@ def split_product(
 
 
 def packed(
-    machine: Machine, constant: Constant, tile: Tile, how: Hashable, columns: int, matrices: Callable[..., np.ndarray]
+    machine: Machine,
+    constant: Constant,
+    tile: Tile,
+    how: Hashable,
+    columns: int,
+    matrices: Callable[..., np.ndarray],
+    may_narrow: bool = False,
 ) -> Right:
     """`matrices(array)` turns the constant into (count, depth, columns). `how` must identify that function."""
-    tail = round_up(columns % tile.width, tile.lanes)
-    data = machine.weights.get(
-        constant, (how, tile.width), lambda array: pack_panels(machine.slabs, matrices(array), tile, tail)
-    )
+
+    def pack(array: np.ndarray) -> np.ndarray:
+        narrows = may_narrow and math.prod(array.shape[-2:]) >= _STREAMED_WEIGHTS
+        stored = narrowest(array, machine.target) if narrows else compute_dtype(array.dtype)
+        return pack_panels(machine.slabs, matrices(array), tile, round_up(columns % tile.width, tile.lanes), stored)
+
+    data = machine.weights.get(constant, (how, tile.width), pack)
     return Right(data, columns, data.strides[0])
 
 
@@ -271,7 +304,9 @@ def multiply(machine: Machine, tile: Tile, left: Left, right: Right, spans: np.n
     """`spans` has a `_Span` in each row."""
     rows, band = left.rows, left.band
     fresh_bytes = abs(rows.pixel_stride) * (band.planes * band.step if band else 1)  # what each next row adds
-    row_bytes = min(left.depth * left.view.dtype.itemsize, fresh_bytes or 1 << 40)
+    row_bytes = left.depth * compute_dtype(left.view.dtype).itemsize
+    if band or left.view.dtype != F16:  # else each row gets a copy of its own
+        row_bytes = min(row_bytes, fresh_bytes or 1 << 40)
     split = split_product(machine, tile, rows.total, row_bytes, left.depth, right.columns, len(spans))
     block_rows = ceil_div(ceil_div(rows.total, tile.rows), split.row_blocks) * tile.rows
     record, scratch = _describe(machine, tile, left, right, spans, sink, split, block_rows)
@@ -291,7 +326,7 @@ def _describe(
     machine: Machine, tile: Tile, left: Left, right: Right, spans: np.ndarray, sink: Sink, split: Split, block_rows: int
 ) -> tuple[_Product, int]:
     """The record, and the bytes of scratch space for blocks of so many rows."""
-    dtype, rows, band = left.view.dtype, left.rows, left.band
+    dtype, halves, rows, band = compute_dtype(left.view.dtype), left.view.dtype == F16, left.rows, left.band
     live, adjacent, rest = isinstance(right.data, View), left.term_offsets is None, right.columns % tile.width
     if live:  # its width may change with the input's shape, which must not change the code
         tail, masked = tile, tile.vectors
@@ -300,14 +335,21 @@ def _describe(
         masked = int(rest % tile.lanes > 0)
     if rows.total == 1:
         tile, tail = tile._replace(rows=1), tail._replace(rows=1)
-    panel_bytes = left.depth * tile.width * compute_dtype(dtype).itemsize
+    stored = dtype if live else right.data.dtype
+    streams = not live and left.depth * right.columns >= _STREAMED_WEIGHTS and rows.total <= _FEW_ROWS
+    streamed, widens_panels = stored if streams else None, stored != dtype and not streams
+    assert adjacent or band or not halves
     panel_at = round_up(CACHE_LINE + 8 * block_rows, CACHE_LINE)
-    band_at = panel_at + round_up(panel_bytes, CACHE_LINE) * live
+    band_at = panel_at + round_up(left.depth * tile.width * dtype.itemsize, CACHE_LINE) * (live or widens_panels)
     record = _Product(
         multiply_rows=multiply_rows.address(),
-        strip=strip.address(dtype, tile, adjacent, 0, sink.form) if live or right.columns >= tile.width else 0,
-        tail_strip=strip.address(dtype, tail, adjacent, masked, sink.form) if live or rest else 0,
+        strip=strip.address(dtype, tile, adjacent, 0, sink.form, streamed)
+        if live or right.columns >= tile.width
+        else 0,
+        tail_strip=strip.address(dtype, tail, adjacent, masked, sink.form, streamed) if live or rest else 0,
         pack=pack_panel.address(right.data.dtype, tile) if live else 0,
+        widen_panel=widen_run.address(stored) if widens_panels else 0,
+        widen_left=0 if not halves else widen_run.address(F16) if band else widen_rows.address(),
         sink=sink.words,
         a=left.view,
         rows=rows,
@@ -324,15 +366,16 @@ def _describe(
         columns=right.columns,
         tile_rows=tile.rows,
         width=tile.width,
-        panel_bytes=panel_bytes,
+        tail_width=tail.width,
+        panel_bytes=left.depth * tile.width * stored.itemsize,
         row_blocks=split.row_blocks,
         groups=split.groups,
         panels_outside=split.panels_outside,
-        fetches_rows=adjacent and not band and split.groups == 1 and split.row_blocks > 2 * machine.threads,
+        fetches_rows=adjacent and not (band or halves) and split.groups == 1 and split.row_blocks > 2 * machine.threads,
         panel_at=panel_at,
         band_at=band_at,
     )
-    return record, band_at + (_band_bytes(band, rows, block_rows) if band else 0)
+    return record, band_at + (_band_bytes(band, rows, block_rows) if band else halves * block_rows * left.depth * 4)
 
 
 def _band_bytes(band: Band, rows: Rows, block_rows: int) -> int:

@@ -24,12 +24,14 @@ from dualnet_cpu.host.allocation import CACHE_LINE, Slabs
 from dualnet_cpu.host.target import Target
 from dualnet_cpu.kernels.common.launch import Machine
 from dualnet_cpu.kernels.common.sink import Cursor, Form, runs
+from dualnet_cpu.kernels.common.storage import load_stored, stored_as
 
 # For each count of vector registers: a tile's width in vectors, its rows, and the share of the peak that it reaches.
 _TILES = {16: {1: (8, 0.7), 2: (6, 1.0), 3: (4, 0.97)}, 32: {1: (8, 0.55), 2: (8, 0.9), 3: (8, 0.99), 4: (6, 1.0)}}
 _UNROLL = 4
 _GROUP_TILES = 42  # whose unfinished sums wait on the stack; the last two may be the low tiles of a ragged end
 _LONE_PART_TERMS = 128  # a lone row reads its panel once, so its parts serve accuracy alone
+STREAM_AHEAD = 2048  # bytes: about what memory delivers to a core while one request is under way
 
 
 class Tile(NamedTuple):
@@ -91,13 +93,12 @@ def ranked_tiles(machine: Machine, dtype: np.dtype, columns: int, narrow_tail: b
     return [tile_of(target, dtype, vectors) for vectors in sorted(choices, key=time) if vectors <= needed]
 
 
-def pack_panels(slabs: Slabs, matrices: np.ndarray, tile: Tile, tail_width: int) -> np.ndarray:
+def pack_panels(slabs: Slabs, matrices: np.ndarray, tile: Tile, tail_width: int, stored: np.dtype) -> np.ndarray:
     """Each (depth, columns) matrix as whole panels, and then one of `tail_width` for any columns left."""
     count, depth, columns = matrices.shape
     whole = columns - columns % tile.width
-    packed = slabs.zeros(
-        (count, depth * (whole + (tail_width if whole < columns else 0))), compute_dtype(matrices.dtype)
-    )
+    packed = slabs.zeros((count, depth * (whole + (tail_width if whole < columns else 0))), stored)
+    matrices = stored_as(matrices, stored)
     panels = packed[:, : depth * whole].reshape(count, -1, depth, tile.width)
     panels[...] = matrices[:, :, :whole].reshape(count, depth, -1, tile.width).transpose(0, 2, 1, 3)
     if whole < columns:
@@ -123,32 +124,39 @@ def pack_panel(e: Emitter, dtype: np.dtype, tile: Tile) -> None:
 
 
 @routine
-def strip(e: Emitter, dtype: np.dtype, tile: Tile, adjacent: bool, masked: int, form: Form) -> None:
-    """`dtype` is the left matrix's. The last `masked` vectors of a row may reach past the place's columns."""
+def strip(
+    e: Emitter, dtype: np.dtype, tile: Tile, adjacent: bool, masked: int, form: Form, streamed: np.dtype | None = None
+) -> None:
+    """`dtype` is the left matrix's. The last `masked` vectors of a row may reach past the place's columns.
+
+    `streamed` is the type of a panel that comes straight from memory to a few rows, which use it as fast as it arrives.
+    """
     (a, next_a, row_offsets, term_offsets, depth), panel, output = e.records(Factors, Panel, Place)
     sink, shift, first_row, rows, column, columns = output
     computed = compute_dtype(dtype)
-    vector_bytes = tile.lanes * computed.itemsize
+    stored = computed if streamed is None else streamed
+    vector_bytes, row_bytes = tile.lanes * computed.itemsize, tile.width * stored.itemsize
     zero = e.constant(0, computed, tile.lanes)
     lone = tile.rows == 1  # a lone row would wait for each sum in turn, so it keeps several
     unroll = _UNROLL if lone or e.target.registers == 16 else 1  # a large tile's loop is long enough as it is
     sums = [[e.variable(zero) for _ in range(tile.vectors)] for _ in range(unroll if lone else tile.rows)]
     fetches = max(2, tile.vectors * vector_bytes // CACHE_LINE) if unroll > 1 else 1
+    fetches = fetches if streamed is None else ceil_div(unroll * row_bytes, CACHE_LINE)
     chances = (rows + tile.rows - 1) // tile.rows * (depth // unroll) * fetches
-    row_bytes, group_rows = tile.vectors * vector_bytes, (_GROUP_TILES - 2) * tile.rows
+    group_rows = (_GROUP_TILES - 2) * tile.rows
     most_terms = _LONE_PART_TERMS if lone else e.target.l1_bytes * 2 // 3 // row_bytes & -unroll
     parts = e.max((depth + most_terms * 3 // 4) // most_terms, 1)
     part_terms = (depth + parts * unroll - 1) // (parts * unroll) * unroll
     # Where one group of tiles passes over the panel, the next parts of this panel come before the next panel.
-    if_near = e.min(panel.ahead, panel.address + part_terms * row_bytes * 2)
+    if_near = e.min(panel.ahead, panel.address + (STREAM_AHEAD if lone else part_terms * row_bytes * 2))
     ahead = e.select(panel.ahead.eq(panel.address + depth * row_bytes) & (rows <= group_rows), if_near, panel.ahead)
     fetched, fetch_step = e.variable(ahead), e.min(panel.ahead_bytes // e.max(chances, 1) + 1, CACHE_LINE)
 
     def add_term(starts: list[Vec], term: Vec, index: Vec, totals: list[list[Variable]]) -> None:
         """`index` is the term once more, as an opaque value."""
         offset = index * dtype.itemsize if adjacent else e.load(term_offsets + term * 8)
-        first = panel.address + term * (tile.vectors * vector_bytes)
-        weights = [e.load(first + index * vector_bytes, computed, tile.lanes) for index in range(tile.vectors)]
+        first, step = panel.address + term * row_bytes, row_bytes // tile.vectors
+        weights = [load_stored(e, first + index * step, stored, tile.lanes) for index in range(tile.vectors)]
         for start, row in zip(starts, totals, strict=False):
             factor = e.load(start + offset, dtype).splat(tile.lanes)
             for weight, total in zip(weights, row, strict=True):

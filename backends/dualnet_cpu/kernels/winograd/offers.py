@@ -12,8 +12,9 @@ import numpy as np
 from dualnet.backend import WINOGRAD_ROUNDING
 from dualnet.backend.strides import CHANNELS_LAST
 from dualnet.backend.winograd import MOST_ENERGY_RATIO
-from dualnet.ir.expr import F32
+from dualnet.ir.expr import F32, compute_dtype
 from dualnet.ir.graph import Node, Shape
+from dualnet.ir.layout import DTYPE_NAMES
 from dualnet.ops.convolution import Conv
 from dualnet.ops.elementwise import unfuse
 from dualnet.schedule import Task
@@ -49,7 +50,7 @@ def _is_plain_3x3(op: Conv) -> bool:
 def _offer(node: Node, machine: Machine, faster_than_direct: bool) -> Iterator[CpuKernel]:
     op, (x, weights), _, _ = unfuse(node)
     (features, channels), lanes = weights.shape[:2], machine.target.lanes(F32)
-    if x.dtype != F32 or weights.constant is None or channels < lanes:
+    if compute_dtype(x.dtype) != F32 or weights.constant is None or channels < lanes:
         return
     cycles = partial(_cycles, image=node.output.shape[2:], channels=channels, features=features, target=machine.target)
     tiles = ranked_tiles(machine, F32, features, narrow_tail=False)
@@ -60,7 +61,7 @@ def _offer(node: Node, machine: Machine, faster_than_direct: bool) -> Iterator[C
         if (cycles(size) < 0.9 * cycles(1)) == faster_than_direct:
             cut = _cut(machine, size, tile, x.shape, node.output.shape)
             yield CpuKernel(
-                name=f"winograd{size}_f32_{tile}",
+                name=f"winograd{size}_{DTYPE_NAMES[x.dtype]}_{tile}",
                 rounding=WINOGRAD_ROUNDING,
                 reads=[CHANNELS_LAST],
                 writes=[CHANNELS_LAST],
@@ -113,15 +114,16 @@ def _launches(machine: Machine, op: Any, size: int, tile: Tile, cut: _Cut, task:
     spread_at = CACHE_LINE + points * product_stride
     taps_at = spread_at + (0 if cut.shared else (points + 1) * cut.point_stride)
     record = Winograd(
-        spread=spread_patches.address(size),
+        spread=spread_patches.address(size, x.dtype),
         strip=strip.address(F32, tile, True, 0, product_sink.form),
+        tap_strip=strip.address(x.dtype, tile, True, 0, product_sink.form),
         collect=collect_patches.address(size, tile, features % tile.width > 0, sink.form),
         sink=sink.words,
         product_sink=product_sink.words,
         x=x,
-        image_stride=4 * x.strides[0],
-        line_stride=4 * x.strides[2],
-        pixel_stride=4 * x.strides[3],
+        image_stride=x.dtype.itemsize * x.strides[0],
+        line_stride=x.dtype.itemsize * x.strides[2],
+        pixel_stride=x.dtype.itemsize * x.strides[3],
         height=x.shape[2],
         width=x.shape[3],
         top=op.window.before[0],

@@ -24,6 +24,7 @@ _NO_ENERGY = float(np.finfo(F32).tiny)  # sums start here, so that none is subno
 class Winograd(NamedTuple):
     spread: int
     strip: int
+    tap_strip: int
     collect: int
     sink: Any
     product_sink: Any
@@ -98,7 +99,7 @@ class _Energies:
 
 
 @routine
-def spread_patches(e: Emitter, size: int) -> None:
+def spread_patches(e: Emitter, size: int, dtype: np.dtype) -> None:
     """Swept over patches. Patch 0 would go to `shared`, or else to the address given as scratch."""
     block, side, lanes = block_of(e), size + 2, e.target.lanes(F32)
     w, table = e.read(Winograd, block.arguments), e.stack(8 * side * side)
@@ -114,10 +115,11 @@ def spread_patches(e: Emitter, size: int) -> None:
                 e.store(table + (row * side + column) * 8, e.select(inside, start + x * w.pixel_stride, w.border))
         energies = _Energies(e, size)
         for unclamped in e.range(0, w.channels, lanes):
-            offset = e.min(unclamped, w.channels - lanes) * 4  # the last vector repeats a few channels
+            channel = e.min(unclamped, w.channels - lanes)  # the last vector repeats a few channels
+            source, offset = channel * dtype.itemsize, channel * 4
             columns = []
             for j in range(side):
-                values = [e.load(e.load(table + 8 * (i * side + j)) + offset, F32, lanes) for i in range(side)]
+                values = [e.load(e.load(table + 8 * (i * side + j)) + source, dtype, lanes) for i in range(side)]
                 energies.add_column(j, values, w.gains + offset)
                 columns.append(spread(values, size))
             target = origin + patch * w.row_stride + offset
@@ -182,7 +184,7 @@ def _multiply_taps(w: Winograd, patch: int, panel: int, products: int) -> None:
             store(table + 8 * output, image + y * w.line_stride + x * w.pixel_stride if inside else w.border)
         weights = w.weights + load(w.tap_offsets + 8 * (9 * panel + tap))
         place = Place(w.product_sink, products + tap * tap_bytes, 0, rows=outputs, column=0, columns=0)
-        call(w.strip, Factors(0, 0, table, 0, w.channels), Panel(weights, ahead=weights, ahead_bytes=0), place)
+        call(w.tap_strip, Factors(0, 0, table, 0, w.channels), Panel(weights, ahead=weights, ahead_bytes=0), place)
 
 
 @outer_loop

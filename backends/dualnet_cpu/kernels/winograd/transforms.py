@@ -89,5 +89,5 @@ class Packing(NamedTuple):
                 transformed[panel][:, :, used] = np.einsum("pt,tcf->pcf", transform, taps, optimize=True)
             transformed[panel][list(corners.values()), :, used] = taps[list(corners)]  # even beside an infinite tap
             inner[panel][:, :, used] = taps[list(INNER_TAPS)]
-        self.gains(packed)[:] = channel_gains(weights)
+        self.gains(packed)[:] = channel_gains(weights.astype(F32, copy=False))
         return packed
