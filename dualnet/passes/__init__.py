@@ -13,6 +13,7 @@ from dualnet.options import Options
 from dualnet.passes import fold, narrowing, patterns, regroup, scaling, simplify, ties
 from dualnet.passes.binary import binarise
 from dualnet.passes.fuse import fuse
+from dualnet.passes.padding import spell_out_padding
 from dualnet.passes.precision import store_halves
 from dualnet.passes.rewrite import Rewriter, Rule, rewrite
 
@@ -44,6 +45,7 @@ def pipeline(backend: Backend, options: Options, binary: bool = True) -> list[tu
         ]
     if options.optimize and binary:
         passes.append(("binary", partial(binarise, backend, options.limits)))
+    passes.append(("padding", rules(spell_out_padding)))
     passes.append(("decompose", rules(unserved)))
     if options.optimize:
         passes.append(("fold", fold_constants))

@@ -42,6 +42,15 @@ def test_transposed_convolution(native_backend, image, taps, strides, dilations,
         assert_close(run(*layer, native_backend, strict=True)[0], scattered(*operands, strides, dilations, group))
 
 
+@pytest.mark.parametrize("group", [1, 4])
+@pytest.mark.parametrize("fed", [1, 2])
+def test_padding_meets_every_weight(native_backend, group, fed):
+    x, weights = random((1, 4, 5, 5)), with_mark(random((4, 4 // group, 3, 3)), np.inf, 0)
+    want = peer(*single("Conv", np.pad(x, [(0, 0), (0, 0), (1, 1), (1, 1)]), weights, group=group))[0]
+    assert np.isnan(want[0, 0, 0]).all()
+    assert_close(run(*single("Conv", x, weights, fed=fed, group=group, pads=[1] * 4), native_backend)[0], want)
+
+
 @pytest.mark.parametrize("mark", MARKS)
 def test_columns_to_image(backend, mark):
     x = with_mark(random((2, 12, 12)), mark)
