@@ -30,14 +30,16 @@ class OverflowWatch:
     def suspects(self, plan: Plan, outputs: Sequence[AnyArray]) -> bool:
         if all(self._is_finite(plan, memory) for memory in outputs):
             return False
-        return _pattern(outputs) not in self._excused.get(plan, ())
+        return _masked_places(outputs) not in self._excused.get(plan, ())
 
     def excuse(self, plan: Plan, outputs: Sequence[AnyArray]) -> None:
         """A check has found that the model itself gives these."""
+        if (places := _masked_places(outputs)) is None:
+            return
         excused = self._excused.setdefault(plan, set())
         if len(excused) >= _MOST_REMEMBERED:
             excused.clear()
-        excused.add(_pattern(outputs))
+        excused.add(places)
 
     def _is_finite(self, plan: Plan, memory: AnyArray) -> bool:
         if memory.dtype.kind != "f":
@@ -55,7 +57,9 @@ class OverflowWatch:
             return sums[kind]
 
 
-def _pattern(outputs: Sequence[AnyArray]) -> Hashable:
-    """Where NaN and infinity fall. Minus infinity is how models mask scores, so only its presence counts."""
+def _masked_places(outputs: Sequence[AnyArray]) -> Hashable | None:
+    """Where minus infinity falls, with which models mask scores. None for what an overflow could give just as well."""
     arrays = [on_host(memory) for memory in outputs if memory.dtype.kind == "f"]
-    return tuple((zlib.crc32(np.packbits(~(x < np.inf)).data), bool(np.isneginf(x).any())) for x in arrays)
+    if not all((x < np.inf).all() for x in arrays) or not any(np.isfinite(x).any() for x in arrays):
+        return None
+    return tuple(zlib.crc32(np.packbits(np.isneginf(x)).data) for x in arrays)

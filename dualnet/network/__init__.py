@@ -156,7 +156,7 @@ class Network:
         """Raises the error unless the choice of backend was ours, and the CPU would do better."""
         if self._options.backend != "auto" or self._options.strict or failed.backend == "cpu":
             raise error
-        options = self._options.on_cpu()
+        options = replace(self._options.on_cpu(), kernels={})  # those were named for the device
         if isinstance(error, CrosscheckError):
             if any(step.side != error.report.sides[0].name for step in error.report.faults):
                 raise error

@@ -51,7 +51,6 @@ def test_auto_takes_a_working_gpu(gpu):
 
 IN_A_NEW_PROCESS = """
 import json, warnings, numpy as np, dualnet as dn
-import marshal
 from check.doubles import chain
 topology, feeds = chain()
 with warnings.catch_warnings(record=True) as caught:
@@ -103,6 +102,20 @@ def test_too_little_device_memory(gpu, monkeypatch):
     runtime = dn.Network(chain()[0], backend="opencl")._engine.backend.runtime
     monkeypatch.setattr(runtime, "target", replace(runtime.target, memory_bytes=1 << 16))
     assert_falls_back(*chain(size=100), "memory")
+
+
+def test_auto_keeps_tuning_and_kernels_on_the_cpu(monkeypatch, tmp_path):
+    monkeypatch.setattr(OpenCL, "gpus", list)
+    topology, feeds = chain((1,))
+    dn.Network(topology, tuning="tune_and_cache", tuning_file=tmp_path / "tuned.json").run(feeds)
+    assert [device[:3] for device in json.loads((tmp_path / "tuned.json").read_text())["devices"]] == ["cpu"]
+    with pytest.raises(dn.DualnetError, match="no_such_kernel"):
+        dn.Network(topology, kernels={"conv1": "no_such_kernel"}).run(feeds)
+
+
+def test_a_kernel_forced_for_a_gpu_that_fails_does_not_stop_the_cpu(gpu, monkeypatch):
+    monkeypatch.setattr(sources, "read", lambda name, read=sources.read: read(name) + "\nnot C")
+    assert_falls_back(*chain(), "cannot build the kernel", kernels={"conv1": "conv_direct"})
 
 
 def test_a_mismatch(gpu):

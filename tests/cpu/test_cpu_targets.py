@@ -76,6 +76,17 @@ def test_kernels_on_a_cpu_without_avx_fma_or_f16c():
         ({"pod/cpu.max": "300000 100000", "pod/app/cpu.max": "max 100000"}, 3),
         ({"cpu/cpu.cfs_quota_us": "50000", "cpu/cpu.cfs_period_us": "100000"}, 0.5),
         ({"cpu/cpu.cfs_quota_us": "-1", "cpu/cpu.cfs_period_us": "100000"}, float("inf")),
+        *(
+            (
+                {
+                    "membership": "5:cpuset:/other\n4:cpu,cpuacct:/pod/app",
+                    f"{group}/cpu.cfs_quota_us": "150000",
+                    f"{group}/cpu.cfs_period_us": "100000",
+                },
+                1.5,
+            )
+            for group in ("cpu/pod/app", "cpu,cpuacct/pod")
+        ),
     ],
 )
 def test_container_quota(tmp_path, files, cores):
@@ -83,3 +94,11 @@ def test_container_quota(tmp_path, files, cores):
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(f"{text}\n")
     assert quota_cores(tmp_path, tmp_path / "membership") == cores
+
+
+@pytest.mark.parametrize("name", ["no-such-cpu", "i386"])
+def test_a_cpu_name_that_llvm_would_die_of_is_an_error(name):
+    script = "from dualnet_cpu.host.target import host_target; host_target()"
+    environment = {**os.environ, "NUMBA_CPU_NAME": name}
+    done = subprocess.run([sys.executable, "-c", script], env=environment, capture_output=True, text=True)
+    assert f"BackendError: NUMBA_CPU_NAME={name}" in done.stderr

@@ -42,6 +42,13 @@ def model(features=32, repeats=1):
     return helper.make_model(graph, opset_imports=[helper.make_opsetid("", 18)], ir_version=8)
 
 
+def relu():
+    """The model that is quickest to plan for a new length."""
+    x, y = (helper.make_tensor_value_info(name, TensorProto.FLOAT, ["length"]) for name in "xy")
+    graph = helper.make_graph([helper.make_node("Relu", ["x"], ["y"])], "relu", [x], [y])
+    return helper.make_model(graph, opset_imports=[helper.make_opsetid("", 18)], ir_version=8)
+
+
 def feeds(shape=SHAPES[0], seed=0):
     return {"x": random(shape, seed=seed)}
 

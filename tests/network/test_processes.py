@@ -124,3 +124,26 @@ print(os.wait()[1], served.is_right(net, served.feeds()))
 @needs_fork
 def test_a_forked_child_leaves_its_parents_device_memory_alone_and_exits_cleanly():
     assert served.finish(served.start(CLOSE_AFTER_FORK)) == "0 True"
+
+
+@needs_fork
+@pytest.mark.parametrize(
+    ("mishap", "backend", "points"),
+    [("interrupt", "cpu", 300), ("interrupt", "opencl", 200), ("kill", "cpu", 60), ("fork", "cpu", 60)],
+)
+def test_a_run_that_is_stopped_at_any_point_holds_up_nobody(mishap, backend, points):
+    script = "from network import mishaps; mishaps.main(*sys.argv[1:])"
+    assert served.finish(served.start(script, mishap, backend, points)) == "unharmed"
+
+
+FROZEN = """
+sys.executable, sys.frozen = sys.argv[1], True
+print(dn.load(served.relu(), backend="opencl").run({"x": np.float32([-1, 2])})["y"])
+"""
+
+
+def test_a_frozen_program_is_not_started_as_the_probe(tmp_path):
+    (program := tmp_path / "python").write_text(f"#!/bin/sh\ntouch {tmp_path}/started\n")
+    program.chmod(0o755)
+    assert served.finish(served.start(FROZEN, program, DUALNET_CACHE_DIR=tmp_path / "cache")) == "[0. 2.]"
+    assert not (tmp_path / "started").exists()

@@ -9,6 +9,7 @@ import pytest
 
 import dualnet as dn
 from dualnet_opencl.device import devices
+from network import served
 
 OPEN = """
 import dualnet as dn
@@ -72,6 +73,17 @@ def test_a_broken_device_is_passed_over_unless_it_is_asked_for(three_devices):
         devices.choose(2)
     with pytest.raises(dn.DualnetError, match=r"no OpenCL device 7; the devices are 0 \(Some CPU\), 1"):
         devices.choose(7)
+
+
+def test_a_laptops_discrete_gpu_comes_first(three_devices):
+    found = devices._listing()[0]
+    for index, integrated, units, gigabytes in ((1, True, 96, 25), (2, False, 58, 16)):
+        target = replace(found[index].target, integrated=integrated, compute_units=units, memory_bytes=gigabytes << 30)
+        found[index] = replace(found[index], target=target)
+    assert devices.choose(None).name == devices.choose("gpu").name == "Large GPU"
+    cuda, model = "CUDAExecutionProvider", served.relu().SerializeToString()
+    for providers, name in ((None, "Large GPU"), ([cuda], "Large GPU"), ([(cuda, {"device_id": 1})], "Small GPU")):
+        assert dn.InferenceSession(model, None, providers).network.device.name == name
 
 
 def test_auto_is_shown_no_cpu_driver(three_devices):

@@ -165,11 +165,11 @@ def test_folded_thresholds_are_exact_to_the_last_bit(spelling, backend):
     assert ops(m.check(m.conv(signs, 32, 32, 1), backend=backend))[:2] == ["PackBits", "BinaryConv"]
 
 
-def test_the_sign_of_nan_counts_as_zero(backend):
+def test_the_sign_of_nan_is_nan(backend):
     m = Model((1, 4))
     model = m.proto(m("MatMul", m("Sign", "x"), np.ones((4, 1))))
     (got,) = dn.load(model, backend=backend).run({"x": np.float32([[np.nan, 2, 3, -np.nan]])}).values()
-    assert got.item() == 2
+    assert np.isnan(got.item())
 
 
 def test_bipolar_quant_with_scales():

@@ -6,7 +6,7 @@ import numpy as np
 
 from dualnet.errors import require
 from dualnet.frontends.onnx.ops.common import along, read_int, read_number, require_rank
-from dualnet.frontends.onnx.registry import op
+from dualnet.frontends.onnx.registry import Floats, op
 from dualnet.frontends.ops.indexing import iota
 from dualnet.ir.expr import F32, F64, call
 from dualnet.ir.graph import Value
@@ -81,19 +81,35 @@ def stft(
     return dft(b, frames, axis=2, onesided=onesided)
 
 
-def _register_window(name: str, level: float, first: float, second: float = 0) -> None:
+def _cosine_window(b: Builder, size: Value, dtype: np.dtype, periodic: bool, terms: Floats) -> Value:
+    count, (level, first, second) = read_int(b, size), terms
+    require(count >= 0, f"its size must not be negative, but is {count}")
+    angles = b.map("mul", b.cast(iota(b, count), F64), 2 * np.pi / max(count - (not periodic), 1))
+    return b.cast(b.map(lambda x: level - first * call("cos", x) + second * call("cos", x * 2), angles), dtype)
+
+
+def _register_window(name: str, *terms: float) -> None:
     @op(name, since=17)
     def lower(b: Builder, size: Value, *, output_datatype: np.dtype = F32, periodic: bool = True) -> Value:
-        count = read_int(b, size)
-        require(count >= 0, f"its size must not be negative, but is {count}")
-        angles = b.map("mul", b.cast(iota(b, count), F64), 2 * np.pi / max(count - (not periodic), 1))
-        window = b.map(lambda x: level + first * call("cos", x) + second * call("cos", x * 2), angles)
-        return b.cast(window, output_datatype)
+        return _cosine_window(b, size, output_datatype, periodic, terms)
 
 
-_register_window("HannWindow", 0.5, -0.5)
-_register_window("HammingWindow", 25 / 46, -21 / 46)
-_register_window("BlackmanWindow", 0.42, -0.5, 0.08)
+_register_window("HannWindow", 0.5, 0.5, 0)
+_register_window("HammingWindow", 25 / 46, 21 / 46, 0)
+_register_window("BlackmanWindow", 0.42, 0.5, 0.08)
+
+
+@op("HammingWindow", since=29)
+def hamming_window(
+    b: Builder,
+    size: Value,
+    *,
+    alpha: float = 0.54,
+    beta: float = 0.46,
+    output_datatype: np.dtype = F32,
+    periodic: bool = True,
+) -> Value:
+    return _cosine_window(b, size, output_datatype, periodic, (alpha, beta, 0))
 
 
 @op("MelWeightMatrix")
