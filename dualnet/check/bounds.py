@@ -12,12 +12,13 @@ from dualnet.backend import PLAIN_ROUNDING, Rounding
 from dualnet.check.intervals import Interval, enclose_expr, unit_roundoff
 from dualnet.ir.expr import F16, F32, F64, compute_dtype
 from dualnet.ir.graph import Op, Type, Value, evaluate, infer
+from dualnet.ops.attention import Attention, Rotate
 from dualnet.ops.binary import PackBits
 from dualnet.ops.bitcast import BitCast
 from dualnet.ops.convolution import Conv, ConvTranspose
 from dualnet.ops.custom import Custom
 from dualnet.ops.elementwise import Fused, Map
-from dualnet.ops.matmul import Attention, MatMul
+from dualnet.ops.matmul import MatMul
 from dualnet.ops.pooling import Pool, Resample
 from dualnet.ops.reduction import ArgReduce, Normalize, Reduce, Softmax
 
@@ -58,7 +59,10 @@ def enclose(op: Op, values: Sequence[Value], arrays: Sequence[np.ndarray], arith
     elif isinstance(op, Normalize):
         interval = _enclose_normalize(op, wide[0], terms, dtype)
     elif isinstance(op, Attention):
-        interval = _enclose_attention(op, wide, unit_roundoff(dtype), halves)
+        stores_halves = any(array.dtype == F16 for array in arrays)
+        return [part.within_range(dtype) for part in _enclose_attention(op, wide, unit_roundoff(dtype), stores_halves)]
+    elif isinstance(op, Rotate):
+        interval = Interval.around(op.reference(*wide), 4 * unit_roundoff(dtype) * _turned_magnitude(op, *wide))
     else:
         return _enclose_by_trial(op, arrays, types, terms)
     return [interval.within_range(dtype)]
@@ -121,20 +125,42 @@ def _enclose_normalize(op: Normalize, x: np.ndarray, terms: int, dtype: np.dtype
     return Interval.around(result, radius).freed(variance * terms > np.finfo(dtype).max)
 
 
-def _enclose_attention(op: Attention, arrays: list[np.ndarray], unit: float, halves: bool) -> Interval:
-    queries, keys, values, *mask = arrays
-    scores = queries @ keys * op.scale
-    weights = np.nan_to_num(Softmax(3).reference(scores + sum(mask)))
-    magnitude = np.abs(queries) @ np.abs(keys) * abs(op.scale)
-    score_error = unit * (32 + _sum_units(keys.shape[2], magnitude, scores) + 4 * np.abs(scores + sum(mask)))
-    if halves:  # matrix units take the scaled queries and the weights as halves
+def _turned_magnitude(op: Rotate, x: np.ndarray, cos: np.ndarray, sin: np.ndarray) -> np.ndarray:
+    """The sum of the absolute values of each result's two terms."""
+    signs = np.array([-1, 1]).reshape(2, 1, 1)
+    return op.reference(np.abs(x), np.abs(cos), np.abs(sin) * signs)
+
+
+def _enclose_attention(op: Attention, arrays: list[np.ndarray], unit: float, halves: bool) -> list[Interval]:
+    x = op.unpack(arrays)
+    queries, all_keys, all_values = op.factors(x)
+    query_sizes, key_sizes, key_error = np.abs(queries), np.abs(all_keys), np.zeros(())
+    if x.cos is not None and x.sin is not None:
+        turn, new_keys = Rotate(op.pairing), x.keys.swapaxes(2, 3)
+        query_sizes, new_sizes = (_turned_magnitude(turn, rows, x.cos, x.sin) for rows in (x.queries, new_keys))
+        new_sizes = op.extended(None if x.past_keys is None else np.zeros_like(x.past_keys), new_sizes, x.spans)
+        key_sizes, key_error = np.maximum(key_sizes, new_sizes), 4 * unit * new_sizes
+    valid, reached = op.reach(x, all_keys.shape[2])
+    keys, key_sizes, values = (op.for_each_head(x, rows, valid) for rows in (all_keys, key_sizes, all_values))
+
+    scores = queries @ keys.swapaxes(2, 3) * op.scale
+    logits = op.logits(scores, x, reached)
+    weights = np.nan_to_num(op.weights(logits))
+    magnitude = query_sizes @ key_sizes.swapaxes(2, 3) * abs(op.scale)
+    score_error = unit * (32 + _sum_units(keys.shape[3], magnitude, scores) + 4 * np.abs(logits))
+    score_error += unit * (8 * magnitude * bool(op.pairing) + 32 * max(op.cap, 0))
+    if halves:  # matrix units take the queries, the keys and the weights as halves
         score_error += HALF_UNIT * (4 + 2 * magnitude)
     weight_error = np.where(weights > 0, weights * np.expm1(np.minimum(score_error, 1)), 0)
-    result, size = op.reference(*arrays), weights @ np.abs(values)
+    result, size = op.weights(logits) @ values, weights @ np.abs(values)
     radius = weight_error @ np.abs(values) + weight_error.sum(3, keepdims=True) * size
-    radius += unit * _sum_units(keys.shape[3], size, result) + halves * 2.0**-24 * np.abs(values).sum(2, keepdims=True)
+    radius += unit * _sum_units(keys.shape[2], size, result) + halves * 2.0**-24 * np.abs(values).sum(2, keepdims=True)
+    radius += HALF_UNIT * size * (halves and bool(op.cache))  # new values may be read as the cache holds them
     swamped = np.any((weights > 0) & (score_error > 1), 3, keepdims=True)  # as under a mask of -1e9 on every key
-    return Interval.around(result, radius).freed(swamped)
+    if op.limits_reach and not np.isfinite(values).all():  # one out of reach may or may not meet its weight of 0
+        swamped = swamped | ~reached @ ~np.isfinite(values)
+    cache = [Interval.around(all_keys, key_error), Interval.point(all_values)] if op.cache else []
+    return [Interval.around(result, radius).freed(swamped), *cache]
 
 
 def _enclose_by_trial(op: Op, arrays: Sequence[np.ndarray], types: list[Type], terms: int) -> list[Interval]:

@@ -11,18 +11,19 @@ from dualnet.ir.constant import Constant
 from dualnet.ir.expr import F32, Term, call, where
 from dualnet.ir.graph import Op, Value
 from dualnet.ir.layout import WORD_BITS
+from dualnet.ops.attention import Attention, Rotate
+from dualnet.ops.attention_parts import attention_in_parts, rotate_in_parts
 from dualnet.ops.binary import U32, BinaryConv, BinaryConvToBits, PackBits, UnpackBits, word_count
 from dualnet.ops.builder import Builder
 from dualnet.ops.convolution import Conv, ConvTranspose
 from dualnet.ops.elementwise import Fused
 from dualnet.ops.fourier import Fourier
-from dualnet.ops.matmul import Attention, MatMul
 from dualnet.ops.movement import Pad, Transpose
 from dualnet.ops.ordering import Cumulative, TopK
 from dualnet.ops.overlap_add import overlap_add
 from dualnet.ops.phases import by_phases
 from dualnet.ops.pooling import Pool
-from dualnet.ops.reduction import ArgReduce, Reduce, Softmax
+from dualnet.ops.reduction import ArgReduce, Reduce
 from dualnet.ops.scatter import Scatter
 
 _LONGEST_AS_PRODUCT = 512
@@ -48,14 +49,8 @@ def _pad(op: Pad, b: Builder, x: Value) -> Value:
     return x
 
 
-@decompose.register
-def _attention(op: Attention, b: Builder, queries: Value, keys: Value, values: Value, *mask: Value) -> Value:
-    scores = b.add(MatMul(), queries, keys)
-    scores = scores if op.scale == 1 else b.map("mul", scores, op.scale)
-    weights = b.add(Softmax(3), b.map("add", scores, mask[0]) if mask else scores)
-    if op.zero_masked_rows:
-        weights = b.map(lambda w: where(call("eq", w, w), w, 0), weights)
-    return b.add(MatMul(), weights, values)
+decompose.register(Attention, attention_in_parts)
+decompose.register(Rotate, rotate_in_parts)
 
 
 @decompose.register

@@ -1,4 +1,4 @@
-"""Matrix products, and attention as a fused pair of them."""
+"""Matrix products."""
 
 from __future__ import annotations
 
@@ -11,7 +11,6 @@ from dualnet.errors import ModelError
 from dualnet.ir.expr import F64, compute_dtype
 from dualnet.ir.graph import Op, Type, Value
 from dualnet.ops.elementwise import broadcast_shapes
-from dualnet.ops.reduction import Softmax
 
 
 @dataclass(frozen=True)
@@ -39,38 +38,3 @@ class MatMul(Op):
 
     def flops(self, inputs: Sequence[Value], outputs: Sequence[Value]) -> int:
         return 2 * self.terms(*inputs) * outputs[0].size
-
-
-@dataclass(frozen=True)
-class Attention(Op):
-    """`softmax(scale * queries @ keys + mask) @ values`.
-
-    Queries are (batch, heads, m, depth), keys (batch, heads, depth, n) and values (batch, heads, n, width). The
-    optional float mask broadcasts to (batch, heads, m, n). With `zero_masked_rows`, a row whose softmax is NaN, as
-    when all its keys are masked with -inf, has weights of 0.
-    """
-
-    scale: float = 1.0
-    zero_masked_rows: bool = False
-
-    def infer(self, queries: Value, keys: Value, values: Value, *mask: Value) -> Type:
-        inputs = queries, keys, values
-        if any(x.rank != 4 or x.shape[:2] != queries.shape[:2] or x.dtype.kind != "f" for x in inputs):
-            raise ModelError(f"attention needs floats of four axes with the same batch and heads, not {inputs}")
-        scores = (*queries.shape[:3], keys.shape[3])
-        if queries.shape[3] != keys.shape[2] or keys.shape[3] != values.shape[2]:
-            raise ModelError(f"queries {queries}, keys {keys} and values {values} do not fit together")
-        if any(x.dtype.kind != "f" or broadcast_shapes([x.shape, scores]) != scores for x in mask):
-            raise ModelError(f"the mask {mask[0]} does not suit scores of shape {scores}")
-        return Type((*queries.shape[:3], values.shape[3]), queries.dtype)
-
-    def reference(self, *arrays: np.ndarray) -> np.ndarray:
-        queries, keys, values, *mask = (array.astype(F64) for array in arrays)
-        weights = Softmax(3).reference(queries @ keys * self.scale + sum(mask))
-        return (np.nan_to_num(weights) if self.zero_masked_rows else weights) @ values
-
-    def terms(self, *inputs: Value) -> int:
-        return sum(inputs[1].shape[2:])
-
-    def flops(self, inputs: Sequence[Value], outputs: Sequence[Value]) -> int:
-        return 2 * inputs[1].shape[3] * (inputs[0].size + outputs[0].size)

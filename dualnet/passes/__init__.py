@@ -10,7 +10,7 @@ from dualnet.ir.graph import Graph, Node, Value
 from dualnet.ops.decompositions import decompose
 from dualnet.ops.movement import is_structural
 from dualnet.options import Options
-from dualnet.passes import fold, narrowing, patterns, regroup, scaling, simplify, ties
+from dualnet.passes import decoders, fold, narrowing, patterns, regroup, scaling, simplify, ties
 from dualnet.passes.binary import binarise
 from dualnet.passes.fuse import fuse
 from dualnet.passes.padding import spell_out_padding
@@ -39,8 +39,9 @@ def pipeline(backend: Backend, options: Options, binary: bool = True) -> list[tu
         simplifications = (simplify.simplify_arithmetic, simplify.skip_broadcasts, simplify.share_weights)
         passes += [
             ("simplify", rules(simplify.merge_views, *simplifications, simplify.merge_repeats())),
-            ("recognise", rules(*patterns.RULES)),
+            ("recognise", rules(*patterns.RULES, *decoders.RULES)),
             ("regroup", rules(regroup.split_before_transpose, regroup.keep_rows_apart, narrowing.slice_early)),
+            ("caches", partial(decoders.take_over, limits=options.limits)),
             ("absorb_pads", rules(simplify.absorb_pad)),
         ]
     if options.optimize and binary:

@@ -5,8 +5,8 @@ from __future__ import annotations
 import math
 
 from dualnet.ir.graph import Value
+from dualnet.ops.attention import Attention
 from dualnet.ops.log_sum_exp import log_sum_exp
-from dualnet.ops.matmul import Attention
 from dualnet.ops.movement import Reshape
 from dualnet.ops.reduction import Normalize, Reduce, Softmax
 from dualnet.passes.matching import Match, Pattern, fusion, made_by, parts, scalar
@@ -56,7 +56,7 @@ def _softmaxes() -> tuple[Rule, Rule]:
 
 def _attention() -> Rule:
     q, k, v, mask = Pattern(), Pattern(), Pattern(), Pattern()
-    factors = score_factor, q_factor, k_factor = Pattern(), Pattern(), Pattern()
+    factors = score_factor, q_factor, k_factor, under_cap, cap = [Pattern() for _ in range(5)]
 
     def scaled(operand: Pattern, factor: Pattern, what: str) -> Pattern:
         return parts(with_factor, operand, factor).unshared(what) | operand
@@ -68,7 +68,10 @@ def _attention() -> Rule:
 
     product = scaled(q, q_factor, "queries") @ scaled(k, k_factor, "keys")
     product = product.where(lambda _, m: m[q].rank == m[k].rank).unshared("scores")  # else it is a dense layer
-    scores = regrouped(scaled(regrouped(product, "scores"), score_factor, "scores"), "scores")
+    plain = scaled(regrouped(product, "scores"), score_factor, "scores")
+    bent = scalar("tanh", parts(with_factor, plain.unshared("scores"), under_cap).unshared("scores")).unshared("scores")
+    capped = parts(with_factor, bent, cap).where(lambda _, m: m[cap] > 0)
+    scores = regrouped(capped | plain, "scores")
     logits = (scores + mask).unshared("masked scores") | scores
     softmax = made_by(Softmax, logits, axis=axis)
     guarded = scalar("where", scalar("ne", softmax, softmax), 0, softmax.unshared("weights", reads=3))  # by PyTorch
@@ -84,8 +87,12 @@ def _attention() -> Rule:
 
     def build(b: Rewriter, m: Match) -> Value:
         heads = (1, 1, *m[logits].shape)[-4:-2]
+        cache = m[v].node.inputs[0] if isinstance(m[v].op, Reshape) else m[v]
+        if mask not in m and cache.rank == 4 and cache.shape[2:] == m[v].shape[-2:]:  # its batch was merged for `bmm`
+            heads = cache.shape[:2]
         tensors = [b.reshape(m[part], (*heads, *m[part].shape[-2:])) for part in (q, k, v)]
-        op = Attention(math.prod(m.get(factor, 1.0) for factor in factors), zero_masked_rows=guarded in m)
+        scale = math.prod(m.get(factor, 1.0) for factor in factors)
+        op = Attention(scale, zero_masked_rows=guarded in m, cap=m.get(cap, 0.0))
         return b.reshape(b.add(op, *tensors, *([m[mask]] if mask in m else [])), m[formula].shape)
 
     return fusion("attention", formula, build, core=softmax)

@@ -8,10 +8,11 @@ from dataclasses import replace
 from dualnet.ir.expr import F16, F32, Expr, call
 from dualnet.ir.graph import Graph, Node, Op, Value
 from dualnet.limits import Limits
+from dualnet.ops.attention import Attention
 from dualnet.ops.builder import Builder
 from dualnet.ops.convolution import Conv, ConvTranspose
 from dualnet.ops.elementwise import Fused, Map, copy_op, unfuse
-from dualnet.ops.matmul import Attention, MatMul
+from dualnet.ops.matmul import MatMul
 from dualnet.ops.pooling import Pool
 from dualnet.ops.reduction import Reduce
 
@@ -49,6 +50,7 @@ def store_halves(graph: Graph, keep_f32: Collection[str], limits: Limits) -> Non
             factors = _factor_count(node)
             node.inputs = (*map(narrow, node.inputs[:factors]), *node.inputs[factors:])
             _store_as_half(node)
+            kept.update(x for x in node.outputs if x.dtype == F32)
         b.nodes.append(node)
     for index, (value, dtype) in enumerate(zip(graph.outputs, declared, strict=True)):
         if dtype == F32 and value not in kept:
@@ -65,7 +67,8 @@ def _factor_count(node: Node) -> int:
 
 
 def _store_as_half(node: Node) -> None:
-    for value in node.outputs:
+    """A key-value cache keeps its type, or each token would convert all of it twice."""
+    for value in node.outputs[:1] if isinstance(node.op, Attention) else node.outputs:
         if value.dtype == F32:
             value.dtype = F16
     if isinstance(node.op, Map):
@@ -89,7 +92,7 @@ def _attention_masks(graph: Graph) -> set[Value]:
     for node in reversed(graph.nodes):
         core, inputs, _, _ = unfuse(node)
         if isinstance(core, Attention):
-            masks.update(inputs[3:])
+            masks.update(filter(None, [core.unpack(inputs).mask]))
         elif node.output in masks and (core.moves_data or isinstance(core, Map)):
             masks.update(inputs)
     return masks

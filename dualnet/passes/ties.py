@@ -5,10 +5,11 @@ from __future__ import annotations
 from dataclasses import replace
 
 from dualnet.ir.graph import Graph, Node, Value
+from dualnet.ops.attention import Attention
 from dualnet.ops.binary import PackBits
 from dualnet.ops.convolution import Conv, ConvTranspose
 from dualnet.ops.elementwise import Map
-from dualnet.ops.matmul import Attention, MatMul
+from dualnet.ops.matmul import MatMul
 
 
 def jumps(op: Map) -> bool:

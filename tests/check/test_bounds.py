@@ -10,7 +10,8 @@ from dualnet.check.bounds import Arithmetic, enclose
 from dualnet.check.intervals import Interval, enclose_expr
 from dualnet.ir.expr import F32, SCALAR_OPS, call, trace
 from dualnet.ir.graph import Value
-from dualnet.ops.matmul import Attention, MatMul
+from dualnet.ops.attention import Attention
+from dualnet.ops.matmul import MatMul
 from dualnet.ops.reduction import Normalize, Reduce, Softmax
 
 FLOAT_OPS = [name for name, op in SCALAR_OPS.items() if "f" in op.kinds]

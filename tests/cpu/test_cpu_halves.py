@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 from dualnet.ir.expr import F16, F32
+from dualnet.ops.attention import Attention
 from dualnet.ops.convolution import Conv
-from dualnet.ops.matmul import Attention
 from dualnet.ops.window import Window
 from dualnet_cpu.host.target import host_target, probe_target
 from dualnet_cpu.kernels.common import products

@@ -9,8 +9,8 @@ import dualnet as dn
 from dualnet.backend import WINOGRAD_ROUNDING
 from dualnet.ir.expr import SCALAR_OPS, call
 from dualnet.ops import activations
+from dualnet.ops.attention import Attention
 from dualnet.ops.convolution import Conv, ConvTranspose
-from dualnet.ops.matmul import Attention
 from dualnet.ops.pooling import POOL_MODES, Pool, Resample
 from dualnet.ops.reduction import REDUCE_MODES, ArgReduce, Normalize, Reduce, Softmax
 from dualnet.ops.window import Window

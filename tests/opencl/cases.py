@@ -11,8 +11,9 @@ import numpy as np
 from dualnet.backend import Refusal
 from dualnet.ir.expr import call
 from dualnet.ops import activations
+from dualnet.ops.attention import Attention
 from dualnet.ops.convolution import Conv, ConvTranspose
-from dualnet.ops.matmul import Attention, MatMul
+from dualnet.ops.matmul import MatMul
 from dualnet.ops.pooling import Pool, Resample
 from dualnet.ops.reduction import ArgReduce, Normalize, Reduce, Softmax
 from dualnet.ops.window import Window

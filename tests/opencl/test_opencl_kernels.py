@@ -4,8 +4,9 @@ import numpy as np
 import pytest
 
 import dualnet as dn
+from dualnet.ops.attention import Attention
 from dualnet.ops.convolution import Conv
-from dualnet.ops.matmul import Attention, MatMul
+from dualnet.ops.matmul import MatMul
 from dualnet.ops.pooling import Pool
 from dualnet.ops.reduction import ArgReduce, Normalize, Reduce, Softmax
 from dualnet_opencl.device import hopper

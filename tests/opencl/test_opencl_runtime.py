@@ -11,7 +11,8 @@ import pytest
 
 import dualnet as dn
 from dualnet.backend.strides import Buffer, View
-from dualnet.ops.matmul import Attention, MatMul
+from dualnet.ops.attention import Attention
+from dualnet.ops.matmul import MatMul
 from dualnet.ops.reduction import Normalize
 from dualnet.options import Options
 from dualnet.support import cache

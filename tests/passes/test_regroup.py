@@ -3,7 +3,8 @@
 import numpy as np
 import pytest
 
-from dualnet.ops.matmul import Attention, MatMul
+from dualnet.ops.attention import Attention
+from dualnet.ops.matmul import MatMul
 from graphs import assert_close, compute, network, random
 
 BATCH, LENGTH, HEADS, DEPTH = 2, 5, 3, 4

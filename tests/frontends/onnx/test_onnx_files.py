@@ -86,7 +86,7 @@ def test_one_refusal_lists_all_that_is_missing():
         node("Pad", "c,c", "d", name="pad", mode="mirror"),
         node("Cast", "d", "e", name="cast", to=TensorProto.COMPLEX64),
         node("HannWindow", "e", "f", name="window", width=3),
-        node("com.microsoft.Attention", "f,f,,,f", "g", name="cached", num_heads=1),
+        node("com.microsoft.Attention", "f,f,,,f,,f", "g", name="cached", num_heads=1),
         node("If", "g", then_branch=hidden, else_branch=hidden),
     ]
     with pytest.raises(UnsupportedError) as refusal:
@@ -96,7 +96,7 @@ def test_one_refusal_lists_all_that_is_missing():
         "the attribute mode='mirror' of Pad, in 'pad'",
         "the attribute weight of Relu, in 'relu'",
         "the attribute width of HannWindow, in 'window'",
-        "the input past of Attention, in 'cached'",
+        "the input past_length of Attention, in 'cached'",
         "the op Nested, in 'deep'",
         "the op vendor.Magic, in 'first', 'second'",
         "the type complex64 of Cast, in 'cast'",

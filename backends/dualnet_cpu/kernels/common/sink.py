@@ -90,7 +90,7 @@ def loops(tensors: Sequence[View], axes: Sequence[int], shape: Sequence[int] | N
 def epilogue_of(task: Task) -> tuple[list[View], Expr | None]:
     """The task's output and its epilogue's operands, broadcast to the output's shape, and the epilogue."""
     _, inputs, expr, _ = unfuse(task.node)
-    (output,) = task.outputs
+    output = task.outputs[0]
     return [output, *(view.broadcast(output.shape) for view in task.inputs[len(inputs) :])], expr
 
 

@@ -1,43 +1,45 @@
 // A work-item keeps one query and its result in registers, and all read the same keys from local memory.
 // SHARES work-items take each query, with AT_ONCE of each block's keys apiece, and merge at the end.
 
-#define BLOCK (SHARES * AT_ONCE)
+#include "reach.cl"
 
-// What scores are measured from. While all are masked it is 0, which keeps their weights 0 rather than NaN.
-INLINE float reference(float top) { return top == -INFINITY ? 0 : top; }
+#define BLOCK (SHARES * AT_ONCE)
 
 KERNEL(attention) {
     local float4 block_keys[BLOCK][DEPTH / 4], block_values[BLOCK][WIDTH / 4], handed_over[WIDTH / 4 + 1][QUERIES];
     int item = get_local_id(0), share = item / QUERIES, batch = get_group_id(0);
-    int row = QUERIES * peel(&batch, n.tiles) + item % QUERIES, head = peel(&batch, n.heads);
-    int query_row = min(row, n.rows - 1);
+    int first_row = QUERIES * peel(&batch, n.tiles), head = peel(&batch, n.heads), group = divide(head, n.sharing);
+    int row = first_row + item % QUERIES, query_row = min(row, n.rows - 1);
+    Span span = span_of(ARGUMENTS, batch);
+    int2 ours = reach_of(n, span, first_row, min(first_row + QUERIES, n.rows)), own = reach_of(n, span, row, row + 1);
+    own.y = min(own.y, ours.y);
 
     float4 query[DEPTH / 4], result[WIDTH / 4];
     GPU_UNROLL for (int d = 0; d < DEPTH / 4; d++) query[d] = queries_load(batch, head, query_row, 4 * d);
     GPU_UNROLL for (int w = 0; w < WIDTH / 4; w++) result[w] = 0;
     float top = -INFINITY, total = 0;
 
-    for (int first = 0; first < n.count; first += BLOCK) {
+    for (int first = ours.x; first < ours.y; first += BLOCK) {
         GPU_UNROLL for (int pass = 0; pass < BLOCK * DEPTH / 4; pass += GROUP) {
             int key = (pass + item) / (DEPTH / 4), d = (pass + item) % (DEPTH / 4);
-            if (key < BLOCK) block_keys[key][d] = keys_load(batch, head, min(first + key, n.count - 1), 4 * d);
+            if (key < BLOCK) block_keys[key][d] = keys_load(batch, group, min(first + key, ours.y - 1), 4 * d);
         }
         GPU_UNROLL for (int pass = 0; pass < BLOCK * WIDTH / 4; pass += GROUP) {
             int key = (pass + item) / (WIDTH / 4), w = (pass + item) % (WIDTH / 4);
-            if (key < BLOCK) block_values[key][w] = values_load(batch, head, min(first + key, n.count - 1), 4 * w);
+            if (key < BLOCK) block_values[key][w] = values_load(batch, group, min(first + key, ours.y - 1), 4 * w);
         }
         sync_group();
         int mine = share * AT_ONCE;
-        if (first + mine < n.count) {
+        if (first + mine < own.y) {
             float scores[AT_ONCE], new_top = top;
             GPU_UNROLL for (int j = 0; j < AT_ONCE; j++) {
                 float4 sums = 0;
                 UNROLL for (int d = 0; d < DEPTH / 4; d++) sums += query[d] * block_keys[mine + j][d];
-                float score = ((sums.x + sums.y) + (sums.z + sums.w)) * n.scale;
+                float score = SCALED((sums.x + sums.y) + (sums.z + sums.w));
 #if MASKED
                 score += mask_load(batch, head, query_row, min(first + mine + j, n.count - 1));
 #endif
-                scores[j] = first + mine + j < n.count ? score : -INFINITY;
+                scores[j] = reaches(own, first + mine + j) ? score : -INFINITY;
                 new_top = fmax(new_top, scores[j]);
             }
             float fading = exp(top - reference(new_top));
@@ -72,7 +74,7 @@ KERNEL(attention) {
     }
 
     if (share > 0 || row >= n.rows) return;
-    bool blank = n.zero_masked_rows && !(total > 0);
+    bool blank = is_blank(n, total);
     float inverse = 1 / total;
     GPU_UNROLL for (int w = 0; w < WIDTH / 4; w++) finish(blank ? 0 : result[w] * inverse, batch, head, row, 4 * w);
 }

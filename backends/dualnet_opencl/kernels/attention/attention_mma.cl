@@ -2,6 +2,7 @@
 // A warp takes 16 queries. The scores of a BLOCK of keys stay in its registers, and become the next product's operand.
 
 #include "ptx.cl"
+#include "reach.cl"
 
 // Rows in local memory, in chunks of eight halves. The spare chunk spreads a matrix's rows over all banks.
 #define KEY_PITCH (DEPTH / 8 + 1)
@@ -28,10 +29,10 @@ INLINE uint4 packed(float8 v) {
     return (uint4)(pack_halves(v.s01), pack_halves(v.s23), pack_halves(v.s45), pack_halves(v.s67));
 }
 
-INLINE void request_block(PARAMETERS, int batch, int head, int first, local uint4 *stage) {
+INLINE void request_block(PARAMETERS, int batch, int head, int first, int stop, local uint4 *stage) {
     uint item = get_local_id(0);
-    BRING_ROWS(stage, keys, KEY_PITCH, first, BLOCK, n.count, n.depth)
-    BRING_ROWS(stage + BLOCK * KEY_PITCH, values, VALUE_PITCH, first, BLOCK, n.count, n.width)
+    BRING_ROWS(stage, keys, KEY_PITCH, first, BLOCK, stop, n.depth)
+    BRING_ROWS(stage + BLOCK * KEY_PITCH, values, VALUE_PITCH, first, BLOCK, stop, n.width)
     end_copy_batch();
 }
 
@@ -45,9 +46,13 @@ KERNEL(attention_mma) {
     int batch = get_group_id(0), first_row = QUERIES * peel(&batch, n.tiles), head = peel(&batch, n.heads);
     int row = first_row + 16 * warp + lane / 4;
     bool busy = first_row + 16 * warp < n.rows;
+    int group = divide(head, n.sharing);
+    Span span = span_of(ARGUMENTS, batch);
+    int2 ours = reach_of(n, span, first_row, min(first_row + QUERIES, n.rows));
+    int2 upper_reach = reach_of(n, span, row, row + 1), lower_reach = reach_of(n, span, row + 8, row + 9);
 
     BRING_ROWS(memory + STAGE, queries, KEY_PITCH, first_row, QUERIES, n.rows, n.depth)
-    request_block(ARGUMENTS, batch, head, 0, memory);
+    request_block(ARGUMENTS, batch, group, ours.x, ours.y, memory);
     await_all_copies_but(0);
     sync_group();
     uint4 query[DEPTH / 16];
@@ -57,10 +62,11 @@ KERNEL(attention_mma) {
     float4 result[WIDTH / 8];
     UNROLL for (int w = 0; w < WIDTH / 8; w++) result[w] = 0;
     float2 top = -INFINITY, total = 0;
-    for (int first = 0, stage = 0; first < n.count; first += BLOCK, stage = STAGE - stage) {
+    for (int first = ours.x, stage = 0; first < ours.y; first += BLOCK, stage = STAGE - stage) {
         await_all_copies_but(0);
         sync_group();
-        if (first + BLOCK < n.count) request_block(ARGUMENTS, batch, head, first + BLOCK, memory + STAGE - stage);
+        if (first + BLOCK < ours.y)
+            request_block(ARGUMENTS, batch, group, first + BLOCK, ours.y, memory + STAGE - stage);
         if (!busy) continue;
 
         float4 scores[BLOCK / 8];
@@ -72,7 +78,7 @@ KERNEL(attention_mma) {
             scores[j + 1] = multiply_matrices(query[d], key.hi, scores[j + 1]);
         }
         UNROLL for (int j = 0; j < BLOCK / 8; j++) {
-            scores[j] *= n.scale;
+            scores[j] = SCALED(scores[j]);
 #if MASKED
             int2 r = min((int2)(row, row + 8), n.rows - 1);
             int2 k = min(first + 8 * j + (int)(lane % 4 * 2) + (int2)(0, 1), n.count - 1);
@@ -80,24 +86,26 @@ KERNEL(attention_mma) {
                                   mask_load(batch, head, r.y, k.x), mask_load(batch, head, r.y, k.y));
 #endif
         }
-        if (first + BLOCK > n.count) UNROLL for (int j = 0; j < BLOCK / 8; j++) {
+        if (first + BLOCK > upper_reach.y || first < lower_reach.x) UNROLL for (int j = 0; j < BLOCK / 8; j++) {
             int key = first + 8 * j + lane % 4 * 2;
-            if (key >= n.count) scores[j].even = -INFINITY;
-            if (key + 1 >= n.count) scores[j].odd = -INFINITY;
+            if (!reaches(upper_reach, key)) scores[j].x = -INFINITY;
+            if (!reaches(upper_reach, key + 1)) scores[j].y = -INFINITY;
+            if (!reaches(lower_reach, key)) scores[j].z = -INFINITY;
+            if (!reaches(lower_reach, key + 1)) scores[j].w = -INFINITY;
         }
 
         float2 new_top = top;
         UNROLL for (int j = 0; j < BLOCK / 8; j++) new_top = fmax(new_top, fmax(scores[j].even, scores[j].odd));
         new_top = fmax(new_top, across(new_top, 1));
         new_top = fmax(new_top, across(new_top, 2));
-        float2 reference = new_top == -INFINITY ? 0 : new_top, fading = exponential(top - reference);
+        float2 base = new_top == -INFINITY ? 0 : new_top, fading = exponential(top - base);
         top = new_top;
         total *= fading;
         UNROLL for (int w = 0; w < WIDTH / 8; w++) result[w] *= fading.xxyy;
 
         uint my_value = shared_address(memory + stage + BLOCK * KEY_PITCH + lane % 16 * VALUE_PITCH + lane / 16);
         UNROLL for (int j = 0; j < BLOCK / 8; j += 2) {
-            float8 shifted = (float8)(scores[j] - reference.xxyy, scores[j + 1] - reference.xxyy);
+            float8 shifted = (float8)(scores[j] - base.xxyy, scores[j + 1] - base.xxyy);
             float8 weights = (float8)(exponential(shifted.s01), exponential(shifted.s23), exponential(shifted.s45),
                                       exponential(shifted.s67));
             float4 pairs = weights.even + weights.odd;
@@ -115,7 +123,7 @@ KERNEL(attention_mma) {
     // Neighbouring lanes swap halves, so the even one has four columns of the upper row, the odd one of the lower.
     bool lower = lane % 2;
     float sum = lower ? total.y : total.x, inverse = 1 / sum;
-    bool blank = n.zero_masked_rows && !(sum > 0);
+    bool blank = is_blank(n, sum);
     UNROLL for (int w = 0; w < WIDTH / 8; w++) {
         float2 given = across(lower ? result[w].lo : result[w].hi, 1);
         float4 four = lower ? (float4)(given, result[w].hi) : (float4)(result[w].lo, given);

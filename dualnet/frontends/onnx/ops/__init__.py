@@ -3,6 +3,7 @@
 from dualnet.frontends.onnx.ops import (  # noqa: F401
     attention,
     control,
+    decoders,
     detection,
     elementwise,
     indexing,

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from dataclasses import replace
 from typing import Literal
 
 import numpy as np
@@ -10,12 +11,11 @@ import numpy as np
 from dualnet.errors import require
 from dualnet.frontends.onnx.ops.common import require_rank
 from dualnet.frontends.onnx.registry import op
-from dualnet.frontends.ops.indexing import iota
-from dualnet.ir.expr import F64, I64, Term, call, where
+from dualnet.ir.expr import F64, I64, where
 from dualnet.ir.graph import Value
+from dualnet.ops.attention import UNLIMITED, Attention, Operands, Rotate
+from dualnet.ops.attention_parts import attention_by_stages
 from dualnet.ops.builder import Builder
-from dualnet.ops.matmul import Attention
-from dualnet.ops.reduction import Softmax
 
 
 def split_heads(b: Builder, x: Value, heads: int) -> Value:
@@ -36,48 +36,38 @@ def hiding(b: Builder, bias: Value | None, visible: Value, dtype: np.dtype, pena
     return b.map("add", bias, penalties) if bias else penalties
 
 
-def within_reach(b: Builder, length: int, count: int, offset: Value, left: int, right: int) -> Value:
-    """Which of `count` keys each of `length` queries may see, if the first is at `offset`. A reach of -1 has no end."""
-
-    def reaches(key: Term, query: Term, offset: Term) -> Term:
-        ahead = key - query - offset
-        return ahead <= right if left < 0 else -ahead <= left if right < 0 else (ahead <= right) & (-ahead <= left)
-
-    return b.map(reaches, iota(b, count), b.unsqueeze(iota(b, length), 1), offset)
+def spans_of(b: Builder, first: Value, length: Value) -> Value:
+    """From int64 columns, or single numbers: the first query's position, and the count of valid keys."""
+    return b.map("where", b.constant([[True, False]]), first, length)
 
 
-def _for_each_query_head(b: Builder, x: Value, heads: int) -> Value:
-    batch, own, *rest = x.shape
-    require(own and heads % own == 0, f"{heads} heads of queries cannot share {own} of keys and values")
-    return b.reshape(b.broadcast(b.unsqueeze(x, 2), (batch, own, heads // own, *rest)), (batch, heads, *rest))
+def after_the_past(b: Builder, past: int, new: int, height: int) -> Value | None:
+    """The spans of queries that start where the new keys do. None if they end there too, as the core op assumes."""
+    return None if new == height else spans_of(b, b.constant(past, I64), b.constant(UNLIMITED, I64))
 
 
-def _zero_where_unseeing(b: Builder, rows: Value, scores: Value) -> Value:
-    """Told by the scores or their bias. The core op's `zero_masked_rows` would also hide a NaN among the inputs."""
-    unseeing = b.reduce(b.map("eq", b.with_rank(scores, 4), -math.inf), "min", [3])
-    if unseeing.constant and not unseeing.constant.array().any():
-        return rows
-    return b.map(lambda none, x: where(none, 0, x), unseeing, rows)
+def attend(b: Builder, kind: Attention, x: Operands[Value], shown: int = -1) -> tuple[list[Value], Value | None]:
+    """The keys of `x` have a row for each position, as files have them. A row that sees no key gives zeros.
 
-
-def attend(
-    b: Builder, q: Value, k: Value, v: Value, bias: Value | None, scale: float | None, cap: float = 0, shown: int = -1
-) -> tuple[Value, Value | None]:
-    """Attention on (batch, heads, length, depth), where a row with no visible key gives zeros.
-
-    Also gives the scores at the stage `shown`: 0 scaled, 1 capped, 2 with the bias, 3 as weights.
+    Also gives the scores at the stage `shown`: 0 scaled, 1 capped, 2 with the mask, 3 as weights.
     """
-    k, v = (_for_each_query_head(b, x, q.shape[1]) for x in (k, v))
-    k, scale = b.transpose(k, (0, 1, 3, 2)), q.shape[3] ** -0.5 if scale is None else scale
-    if cap <= 0 and shown < 0:
-        y = b.add(Attention(scale), q, k, v, *filter(None, [bias]))
-        return _zero_where_unseeing(b, y, bias) if bias else y, None
-    stages = [b.map("mul", b.matmul(b.widen(q), b.widen(k)), scale)]
-    stages.append(b.map(lambda x: call("tanh", x / cap) * cap, stages[0]) if cap > 0 else stages[0])
-    stages.append(b.map("add", stages[1], bias) if bias else stages[1])
-    stages.append(_zero_where_unseeing(b, b.add(Softmax(3), stages[2]), stages[2]))
-    y = b.matmul(b.cast(stages[3], v.dtype), v)
-    return b.cast(y, q.dtype), b.cast(stages[shown], q.dtype) if shown >= 0 else None
+    x = x._replace(keys=b.transpose(x.keys, (0, 1, 3, 2)))
+    kind = replace(kind, spanned=bool(x.spans))
+    kind = replace(kind, zero_unseeing_rows=bool(x.mask) or kind.limits_reach)
+    if shown < 0:
+        return b.add_many(kind, *x.given()), None
+    kind.infer(*x.given())
+    outputs, stages = attention_by_stages(kind, b, x)
+    return outputs, b.cast(stages[shown], x.queries.dtype)
+
+
+def scale_of(queries: Value, given: float | None) -> float:
+    return float(queries.shape[3]) ** -0.5 if given is None else given
+
+
+def reach_of(window: int) -> int:
+    """A window's size, which is -1 for none."""
+    return UNLIMITED if window < 0 else min(window, UNLIMITED)
 
 
 @op("Attention", since=23)
@@ -109,36 +99,29 @@ def attention(
     is_flat, dtype = q.rank == 3, q.dtype
     if is_flat:
         q, k, v = split_heads(b, q, q_num_heads), split_heads(b, k, kv_num_heads), split_heads(b, v, kv_num_heads)
-    offset = b.constant(past_k.shape[2] if past_k else 0, I64)
+    height, new = q.shape[2], k.shape[2]
     if past_k and past_v:
         k, v = b.concat([past_k, k], 2), b.concat([past_v, v], 2)
-    length, count, present = q.shape[2], k.shape[2], (k, v)
+    count, present = k.shape[2], (k, v)
     q, k, v = (b.cast(x, F64 if softmax_precision == 11 else dtype) for x in (q, k, v))
     bias = mask and (hiding(b, None, mask, q.dtype) if mask.dtype.kind == "b" else b.cast(mask, q.dtype))
     if bias and bias.rank and bias.shape[-1] < count:
         bias = b.pad(bias, [0] * bias.rank, [0] * (bias.rank - 1) + [count - bias.shape[-1]], -math.inf)
+    behind, ahead = reach_of(left_window_size), 0 if is_causal else reach_of(right_window_size)
+    kind = Attention(scale_of(q, scale), cap=max(softcap, 0.0), behind=behind, ahead=ahead)
+    spans = after_the_past(b, count - new, new, height) if kind.limits_reach else None
     if lengths:
-        lengths = b.reshape(b.cast(lengths, I64), (q.shape[0], 1, 1, 1))
-        bias, offset = hiding(b, bias, b.map("lt", iota(b, count), lengths), q.dtype), b.map("sub", lengths, length)
-    left, right = left_window_size, 0 if is_causal else right_window_size
-    if max(left, right) >= 0:
-        bias = hiding(b, bias, within_reach(b, length, count, offset, left, right), q.dtype)
-    y, scores = attend(b, q, k, v, bias, scale, softcap, qk_matmul_output_mode if outputs > 3 else -1)
+        lengths = b.reshape(b.cast(lengths, I64), (q.shape[0], 1))
+        spans = spans_of(b, b.map("sub", lengths, b.constant(height, I64)), lengths)
+    shown = qk_matmul_output_mode if outputs > 3 else -1
+    (y,), scores = attend(b, kind, Operands(q, k, v, spans=spans, mask=bias), shown)
     y = b.cast(y, dtype)
     return join_heads(b, y) if is_flat else y, *present, scores and b.cast(scores, dtype)
 
 
 def rotate(b: Builder, x: Value, cos: Value, sin: Value, interleaved: bool) -> Value:
-    """Turn pairs of the leading features of `x`, as many as the last axis of `cos` has, and pass on the others."""
-    half, (*outer, depth) = cos.shape[-1], x.shape
-    require(2 * half <= depth and cos.shape == sin.shape, f"the angles {cos} and {sin} do not suit {x}")
-    axis, shape = (-1, (half, 2)) if interleaved else (-2, (2, half))
-    pairs = b.reshape(b.narrow(x, -1, 0, 2 * half), (*outer, *shape))
-    signs = b.constant(np.reshape([-1, 1], (2,) if interleaved else (2, 1)), x.dtype)
-    operands = pairs, b.narrow(pairs, axis, 1, 2, -1), b.unsqueeze(cos, axis), b.unsqueeze(sin, axis), signs
-    turned = b.map(lambda own, other, cos, sin, sign: own * cos + other * sign * sin, *operands)
-    require(turned.shape == pairs.shape, f"the angles {cos} do not suit {x}")
-    return b.concat([b.reshape(turned, (*outer, 2 * half)), b.narrow(x, -1, 2 * half, depth - 2 * half)], -1)
+    """`x` has its heads split, and the angles are (batch, length, pairs)."""
+    return b.add(Rotate("neighbours" if interleaved else "halves"), x, b.unsqueeze(cos, 1), b.unsqueeze(sin, 1))
 
 
 @op("RotaryEmbedding", since=23)
@@ -158,5 +141,5 @@ def rotary_embedding(
     half = (rotary_embedding_dim or heads.shape[3]) // 2
     require(cos.rank == (2 if positions else 3) and cos.shape[-1] >= half, f"the angles {cos} do not suit {x}")
     cos, sin = (b.narrow(b.gather(table, positions, 0) if positions else table, -1, 0, half) for table in (cos, sin))
-    y = rotate(b, heads, b.unsqueeze(cos, -3), b.unsqueeze(sin, -3), interleaved)
+    y = rotate(b, heads, b.with_rank(cos, 3), b.with_rank(sin, 3), interleaved)
     return join_heads(b, y) if x.rank == 3 else y

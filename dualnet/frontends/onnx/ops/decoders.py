@@ -1,0 +1,147 @@
+"""The com.microsoft ops that ONNX Runtime GenAI's builder writes into decoders."""
+
+from __future__ import annotations
+
+from typing import Literal
+
+from dualnet.errors import UnsupportedError, require
+from dualnet.frontends.onnx.ops.attention import (
+    attend,
+    join_heads,
+    reach_of,
+    rotary_embedding,
+    rotate,
+    scale_of,
+    spans_of,
+    split_heads,
+)
+from dualnet.frontends.onnx.ops.common import keeping_shape, read_int, require_rank
+from dualnet.frontends.onnx.ops.normalization import rms_norm
+from dualnet.frontends.onnx.registry import MICROSOFT, op
+from dualnet.frontends.ops.axes import cut
+from dualnet.frontends.ops.indexing import iota
+from dualnet.ir.expr import I64, call
+from dualnet.ir.graph import Value
+from dualnet.ops.attention import UNLIMITED, Attention, Operands
+from dualnet.ops.builder import Builder
+
+
+def _counted_from(b: Builder, first: Value, count: int) -> Value:
+    return b.map("add", b.reshape(b.cast(first, I64), (first.size, 1)), iota(b, count))
+
+
+@op("GroupQueryAttention", domain=MICROSOFT)
+def group_query_attention(
+    b: Builder,
+    q: Value,
+    k: Value | None,
+    v: Value | None,
+    past_k: Value | None,
+    past_v: Value | None,
+    last_positions: Value,
+    total_length: Value,
+    cos: Value | None = None,
+    sin: Value | None = None,
+    positions: Value | None = None,
+    bias: Value | None = None,
+    head_sink: None = None,
+    k_scale: None = None,
+    v_scale: None = None,
+    q_norm_weight: None = None,
+    k_norm_weight: None = None,
+    query_seqlens: None = None,
+    *,
+    num_heads: int,
+    kv_num_heads: int,
+    scale: float = 0.0,
+    softcap: float = 0.0,
+    causal: bool = True,
+    local_window_size: int = -1,
+    do_rotary: bool = False,
+    rotary_interleaved: bool = False,
+    qk_output: Literal[0] = 0,
+    smooth_softmax: Literal[-1, 0] = 0,
+    sliding_window_cache: Literal[0] = 0,
+    k_quant_type: Literal["NONE"] = "NONE",
+    v_quant_type: Literal["NONE"] = "NONE",
+) -> tuple[Value, ...]:
+    """Sequences are padded on the right. Each one's new rows end at its last position, or in a prompt start at 0."""
+    require(bool(k) == bool(v) and bool(past_k) == bool(past_v), "it needs both keys and values, or neither")
+    require(local_window_size == -1 or (local_window_size > 0 and causal), "a window must be causal and not empty")
+    if k and v:
+        q, k, v = split_heads(b, q, num_heads), split_heads(b, k, kv_num_heads), split_heads(b, v, kv_num_heads)
+    else:
+        q, k, v = cut(b, split_heads(b, q, num_heads + 2 * kv_num_heads), 1, (num_heads, kv_num_heads, kv_num_heads))
+    batch, _, new, _ = q.shape
+    if k.shape[2] != new:
+        raise UnsupportedError(f"keys of another length than the queries, {k} beside {q}")
+    require(last_positions.size == batch, f"it needs the last position of {batch} sequences, not {last_positions}")
+    total = read_int(b, total_length)
+    require(total >= new, f"its total length is {total}, which is less than the {new} new tokens")
+    lengths = b.map(lambda last: last.cast(I64) + 1, b.reshape(last_positions, (batch, 1)))
+    spans = spans_of(b, b.map(lambda length, new: call("max", length - new, 0), lengths, b.constant(new, I64)), lengths)
+
+    if do_rotary:
+        require(cos and sin, "do_rotary needs tables of cosines and sines")
+        assert cos and sin
+        if positions and total == new:
+            positions = _counted_from(b, b.narrow(b.reshape(positions, (positions.size,)), 0, 0, 1), new)
+        positions = b.reshape(positions, (-1, new)) if positions else _counted_from(b, b.narrow(spans, 1, 0, 1), new)
+        cos, sin = b.gather(cos, positions, 0), b.gather(sin, positions, 0)
+        q, k = rotate(b, q, cos, sin, rotary_interleaved), rotate(b, k, cos, sin, rotary_interleaved)
+
+    cache, past = _cache(b, past_k or b.narrow(k, 2, 0, 0), past_v or b.narrow(v, 2, 0, 0), new, total)
+    if bias and cache == "fixed":
+        require_rank(bias, 4, 4)
+        bias = b.pad(bias, (0, 0, 0, 0), (0, 0, 0, past[0].shape[2] - bias.shape[3]))
+    behind, ahead = reach_of(local_window_size - 1), 0 if causal else UNLIMITED
+    kind = Attention(scale_of(q, scale or None), cap=max(softcap, 0.0), behind=behind, ahead=ahead, cache=cache)
+    y, *present = attend(b, kind, Operands(q, k, v, *past)._replace(spans=spans, mask=bias))[0]
+    return join_heads(b, y), *present
+
+
+def _cache(b: Builder, keys: Value, values: Value, new: int, total: int) -> tuple[str, list[Value]]:
+    """The present is as long as the total, or as the past if that has room for more."""
+    require_rank(keys, 4, 4)
+    held = keys.shape[2]
+    if held + new == total:
+        return ("growing", [keys, values]) if held else ("new", [])
+    return "fixed", [b.pad(x, (0, 0, 0, 0), (0, 0, max(total - held, 0), 0)) for x in (keys, values)]
+
+
+@op("RotaryEmbedding", domain=MICROSOFT)
+def microsoft_rotary_embedding(
+    b: Builder,
+    x: Value,
+    positions: Value,
+    cos: Value,
+    sin: Value,
+    *,
+    interleaved: bool = False,
+    num_heads: int = 0,
+    rotary_embedding_dim: int = 0,
+    scale: float = 1.0,
+    is_packed_batching: Literal[0] = 0,
+) -> Value:
+    """A single position is that of the first token. ONNX Runtime has no use for `scale` either."""
+    require_rank(x, 3, 4)
+    require_rank(cos, 2, 2)
+    require(cos.shape[1], f"the angles {cos} are empty")
+    if positions.rank < 2:
+        positions = _counted_from(b, positions, x.shape[-2])
+    heads = num_heads or x.shape[-1] // (2 * cos.shape[1])
+    return rotary_embedding(
+        b, x, cos, sin, positions, interleaved=interleaved, num_heads=heads, rotary_embedding_dim=rotary_embedding_dim
+    )
+
+
+@op("SkipSimplifiedLayerNormalization", domain=MICROSOFT)
+def skip_rms_norm(
+    b: Builder, x: Value, skip: Value, scale: Value, bias: Value | None = None, *, epsilon: float = 1e-12, outputs: int
+) -> tuple[Value | None, ...]:
+    """The sum is float32, since halves may not hold it."""
+    total = keeping_shape(b, "add", keeping_shape(b, "add", b.widen(x), bias), skip)
+    y = b.cast(rms_norm(b, total, b.widen(scale), epsilon=epsilon), x.dtype)
+    mean_square = b.reduce(b.map("mul", total, total), "mean", [-1])
+    inverse = b.map(lambda square: 1 / call("sqrt", square + epsilon), mean_square)
+    return y, b.broadcast(b.constant(0, total.dtype), inverse.shape), inverse, b.cast(total, x.dtype)
