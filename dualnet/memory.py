@@ -5,9 +5,10 @@ from __future__ import annotations
 import bisect
 import heapq
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Sequence
 
 from dualnet.backend.strides import Buffer
+from dualnet.ir.sizes import is_free, largest, pinned, typical
 from dualnet.support.integers import round_up
 
 
@@ -49,13 +50,23 @@ def assign_offsets(buffers: Iterable[Buffer], alignment: int, capacity: float = 
 
     An arena exceeds `capacity` only to hold one buffer that does.
     """
+    buffers = list(buffers)
+    spans = {buffer: round_up(largest(buffer.nbytes, 1), alignment) for buffer in buffers}
+    if is_free(list(spans.values())):
+        _pack(buffers, typical(list(spans.values())), math.inf)
+        size = _stack(spans)
+        if capacity == math.inf or size <= capacity:
+            return [size]
+    return _pack(buffers, pinned(list(spans.values())), capacity)
+
+
+def _pack(buffers: Sequence[Buffer], spans: Sequence[int], capacity: float) -> list[int]:
     arenas: list[_Arena] = []
     living: list[tuple[int, int, int, int]] = []  # a heap of (last task, arena, start, end)
-    for buffer in sorted(buffers, key=lambda buffer: (buffer.first, -buffer.nbytes)):
+    for buffer, nbytes in sorted(zip(buffers, spans, strict=True), key=lambda pair: (pair[0].first, -pair[1])):
         while living and living[0][0] < buffer.first:
             _, index, start, end = heapq.heappop(living)
             arenas[index].give_back(start, end)
-        nbytes = round_up(max(buffer.nbytes, 1), alignment)
         index, offset = -1, None
         while offset is None:
             index += 1
@@ -65,3 +76,20 @@ def assign_offsets(buffers: Iterable[Buffer], alignment: int, capacity: float = 
         buffer.index, buffer.offset = index, offset
         heapq.heappush(living, (buffer.last, index, offset, offset + nbytes))
     return [arena.size for arena in arenas]
+
+
+def _stack(spans: Mapping[Buffer, int]) -> int:
+    """Keep the order in which the buffers were packed, and let each rest on those below it, whatever their sizes."""
+    below: dict[Buffer, list[Buffer]] = {buffer: [] for buffer in spans}
+    living: list[Buffer] = []
+    for buffer in sorted(spans, key=lambda buffer: buffer.first):
+        living = [other for other in living if other.last >= buffer.first]
+        for other in living:
+            lower, upper = (other, buffer) if other.offset < buffer.offset else (buffer, other)
+            below[upper].append(lower)
+        living.append(buffer)
+    ends: dict[Buffer, int] = {}
+    for buffer in sorted(spans, key=lambda buffer: buffer.offset):
+        buffer.offset = largest(0, *(ends[lower] for lower in below[buffer]))
+        ends[buffer] = buffer.offset + spans[buffer]
+    return largest(*ends.values())

@@ -12,6 +12,9 @@ from dualnet.errors import InputError
 from dualnet.ir.graph import Graph, Node, Value, evaluate
 from dualnet.ir.tensor import AnyArray, on_host
 from dualnet.ops.movement import ViewOp
+import copy
+from dualnet.ir.resolving import Resolver
+from dualnet.ir.sizes import Binding
 from dualnet.options import Options
 
 
@@ -44,6 +47,12 @@ class _Interpreter(Executable):
         self._backend, self._graph = backend, graph
         steps = (node for node in graph.nodes if not isinstance(node.op, ViewOp))
         self.steps = [(node, kernels.get(node) or Kernel(name="numpy")) for node in steps]
+
+    def at(self, binding: Binding) -> Executable:
+        """It serves another backend's plans too, for the nodes that have no kernel."""
+        resolved = copy.copy(self)
+        resolved._graph = Resolver(binding).graph(self._graph)
+        return resolved
 
     def run(self, inputs: Sequence[AnyArray]) -> list[AnyArray]:
         arrays: dict[Value, np.ndarray] = {}

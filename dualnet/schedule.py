@@ -15,6 +15,7 @@ from dualnet.backend import Kernel
 from dualnet.backend.strides import Arrangement, Buffer, Order, View, dense_strides, order_of, reshape_strides
 from dualnet.ir.graph import Graph, Node, Value, make_node
 from dualnet.ops.elementwise import copy_op
+from dualnet.ir.sizes import same, typical
 from dualnet.ops.movement import Broadcast, Concat, Reshape, Slice, Transpose, ViewOp
 
 Copier = Callable[[Node, View, View], Kernel]
@@ -139,7 +140,7 @@ class _Scheduler:
         """The order of the largest input of the result's rank, so that a kernel walks both alike."""
         rank = (result or node.output).rank
         views = [self._views[x] for x in node.inputs if x in self._views and x.rank == rank]
-        largest = max(views, key=lambda view: math.prod(view.shape), default=None)
+        largest = max(views, key=lambda view: math.prod(typical(view.shape)), default=None)
         return tuple(range(rank)) if largest is None else order_of(largest.strides)
 
     def _view_through(self, node: Node) -> View:
@@ -200,7 +201,7 @@ class _Scheduler:
 
     def _copy_unless_there(self, value: Value, target: View, sources: tuple[str, ...]) -> None:
         view = self._lying(value, None, target)
-        if view != target:
+        if view.buffer is not target.buffer or not same(view, target):
             self._copy(value, view, target, sources)
 
     def _copy(self, value: Value, source: View, target: View, sources: tuple[str, ...]) -> None:

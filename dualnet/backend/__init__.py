@@ -13,6 +13,7 @@ from dualnet.backend.strides import Arrangement
 from dualnet.errors import BackendError, UnsupportedError
 from dualnet.ir.graph import Graph, Node, Op
 from dualnet.ir.tensor import AnyArray, on_host
+from dualnet.ir.sizes import Binding
 from dualnet.options import PRECISIONS, Options
 
 
@@ -90,6 +91,10 @@ class Executable(ABC):
     steps: Sequence[tuple[Node, Kernel]]
     arena_bytes: int = 0
 
+    def at(self, binding: Binding) -> Executable:
+        """Where the graph has free sizes, the executable for one request's. This is on the path of each new shape."""
+        return self
+
     @abstractmethod
     def run(self, inputs: Sequence[AnyArray]) -> list[AnyArray]:
         """Return when the device is done."""
@@ -107,6 +112,8 @@ class Backend(ABC):
     """One network's use of one device. Register a subclass under the entry point group `dualnet.backends`."""
 
     name: ClassVar[str]
+    plans_for_ranges: ClassVar[bool] = False
+    """Whether its graphs may have free sizes: see `ir.sizes`. If not, each new shape gets a plan of its own."""
     device: Device
 
     def __init__(self, options: Options) -> None:

@@ -11,6 +11,7 @@ from typing import Literal
 import numpy as np
 
 from dualnet.ir.constant import Constant
+from dualnet.ir.sizes import exact_quotient, same, typical
 from dualnet.ir.graph import Shape
 
 Strides = tuple[int, ...]
@@ -89,6 +90,7 @@ def dense_strides(shape: Shape, order: Iterable[int] | None = None) -> Strides:
 
 def order_of(strides: Strides) -> Order:
     """The order in which these strides walk memory. Axes without a stride come first."""
+    strides = typical(strides)
     return tuple(sorted(range(len(strides)), key=lambda axis: -abs(strides[axis]) or -math.inf))
 
 
@@ -98,7 +100,7 @@ def coalesce(shape: Sequence[int], strides: Sequence[Sequence[int]]) -> list[tup
     for size, steps in zip(shape, zip(*strides, strict=True), strict=True):
         if size == 1:
             continue
-        if loops and all(outer == inner * size for outer, inner in zip(loops[-1][1], steps, strict=True)):
+        if loops and all(same(outer, inner * size) for outer, inner in zip(loops[-1][1], steps, strict=True)):
             loops[-1] = (loops[-1][0] * size, steps)
         else:
             loops.append((size, steps))
@@ -108,14 +110,16 @@ def coalesce(shape: Sequence[int], strides: Sequence[Sequence[int]]) -> list[tup
 def reshape_strides(shape: Shape, strides: Strides, target: Shape) -> Strides | None:
     """Strides that read the same elements in C order as `target`, if there are any."""
     runs = coalesce(shape, [strides])
+    if len(runs) == 1:  # any shape fits, even if its sizes are not known to divide the run
+        return tuple(stride * runs[0][1][0] for stride in dense_strides(target))
     result, left, step = [], 1, 0
     for size in reversed(target):
-        if left == 1 and size != 1:
+        if same(left, 1) and size != 1:
             left, (step,) = runs.pop()
-        if left % size:
+        if (rest := exact_quotient(left, size)) is None:
             return None
         result.append(step if size != 1 else 0)
-        left, step = left // size, step * size
+        left, step = rest, step * size
     return tuple(reversed(result))
 
 
@@ -144,7 +148,7 @@ class Arrangement:
         if view.storage != "buffer" or self.storage != "buffer":
             return view.storage == self.storage
         *outer, inner = self.groups
-        adjacent = view.stride_of(inner) == 1 or all(view.shape[axis] == 1 for axis in inner)
+        adjacent = same(view.stride_of(inner), 1) or all(view.shape[axis] == 1 for axis in inner)
         return adjacent and all(len(group) < 2 or view.stride_of(group) is not None for group in outer)
 
 

@@ -85,13 +85,13 @@ class Comparison(Performer):
         return any(result.fault for result in self._results.values())
 
     def run_plan(self, plan: Plan, inputs: list[AnyArray], last: bool) -> Sequence[Any]:
-        self._turns[plan] += 1
-        if self._turns[plan] > _TURNS:
+        self._turns[plan.general] += 1
+        if self._turns[plan.general] > _TURNS:
             outputs = plan.run(inputs)
             floats = (on_host(memory) for memory in outputs if memory.dtype.kind == "f")
-            if plan in self._gone_infinite or all(np.isfinite(array).all() for array in floats):
+            if plan.general in self._gone_infinite or all(np.isfinite(array).all() for array in floats):
                 return outputs
-            self._gone_infinite.add(plan)  # a loop may overflow late, so the first turn that does is checked too
+            self._gone_infinite.add(plan.general)  # a loop may overflow late, so the first turn that does is checked too
         parties = [self._enlist(index, plan, inputs) for index in range(len(self._sides))]
         rows = self._examine(parties)
         if error := next((party.walk.error for party in parties if party.walk.error), None):

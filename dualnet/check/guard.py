@@ -61,9 +61,9 @@ class Guard:
         return comparison.report()
 
     def run_plan(self, watch: _Watch, plan: Plan, inputs: list[AnyArray], last: bool) -> Sequence[Any]:
-        if plan not in self.trusted:
+        if plan.general not in self.trusted:
             with nullcontext() if self._always else self._lock:  # other threads wait for the verdict
-                if self._always or self._is_due(plan, watch.live):
+                if self._always or self._is_due(plan.general, watch.live):
                     return self._check(watch, plan, inputs, last)
         outputs = plan.run(inputs)
         if self.overflow and self.overflow.suspects(plan, outputs):
@@ -100,11 +100,11 @@ class Guard:
         if self.overflow and self.overflow.suspects(plan, outputs):
             self.overflow.excuse(plan, outputs)
         if _exercises_kernels(list(_tensors(watch.live))):
-            self._warmed_up.pop(plan, None)
-            self._record.add(plan)
-            self.trusted.add(plan)
+            self._warmed_up.pop(plan.general, None)
+            self._record.add(plan.general)
+            self.trusted.add(plan.general)
         else:
-            self._record.add_warm_up(plan)
+            self._record.add_warm_up(plan.general)
         return outputs
 
     def _compare(self, other: Side) -> Comparison:

@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from dualnet.ir.sizes import pinned
 from dualnet.support.locks import fork_safe_lock
 
 T = TypeVar("T")
@@ -20,7 +21,7 @@ _MAX_PENDING_STEPS = 32
 class Constant:
     """An immutable array with a key that says where it came from.
 
-    Each new input shape traces the model again. Folded weights get the same key every time, so a backend finds its
+    Each new plan traces the model again. Folded weights get the same key every time, so a backend finds its
     packed copy without computing them, and the unpacked form is never kept.
     """
 
@@ -58,6 +59,7 @@ class Constant:
         compute: Callable[..., np.ndarray],
     ) -> Constant:
         """`compute(*arrays of parents)`, put off until it is read. The `repr` of `recipe` must identify `compute`."""
+        recipe, shape = pinned((recipe, shape))
         key = hashlib.sha256(repr((recipe, [parent.key for parent in parents])).encode()).digest()
         constant = cls(shape, dtype, lambda: compute(*(parent.array() for parent in parents)), key)
         constant._pending_steps = 1 + sum(parent._pending_steps for parent in parents)

@@ -1,4 +1,4 @@
-"""The core graph: a few ops over values of concrete shape, in an order in which they can run."""
+"""The core graph: a few ops over values, in an order in which they can run. A size may be free: see `sizes`."""
 
 from __future__ import annotations
 
@@ -14,6 +14,7 @@ import numpy as np
 from dualnet.errors import ModelError, blaming, describe_shape
 from dualnet.ir.constant import Constant
 from dualnet.ir.expr import F64, compute_dtype
+from dualnet.ir.sizes import Formula, first_seen
 from dualnet.ir.layout import DTYPE_NAMES
 
 Shape = tuple[int, ...]
@@ -26,7 +27,7 @@ class Type(NamedTuple):
 
 @dataclass(eq=False, slots=True)
 class Value:
-    """A tensor in the graph. It is a constant, a graph input, or the output of `node`."""
+    """A tensor in the graph. It is a constant, a table, a graph input, or the output of `node`."""
 
     shape: Shape
     dtype: np.dtype
@@ -34,6 +35,8 @@ class Value:
     constant: Constant | None = None
     name: str = ""
     """The model's name for it, if it has one. Passes keep it, so it identifies a value across plans."""
+    table: Formula | Constant | None = None
+    """For an input that the plan feeds itself: its content, which the host works out from each request's sizes."""
 
     @property
     def rank(self) -> int:
@@ -52,7 +55,7 @@ class Value:
         return self.node.op if self.node else None
 
     def __repr__(self) -> str:
-        return f"{DTYPE_NAMES[self.dtype]}[{describe_shape(self.shape)}]"
+        return f"{DTYPE_NAMES[self.dtype]}[{describe_shape(first_seen(self.shape))}]"
 
 
 @dataclass(frozen=True)
@@ -162,13 +165,18 @@ class Graph:
                 kept.append(node)
         self.nodes = kept[::-1]
 
+    def adopt_tables(self) -> None:
+        """List the tables that are read among the inputs, after all others."""
+        tables = (value for value in self.uses() if value.table is not None)
+        self.inputs = list(dict.fromkeys([*self.inputs, *tables]))
+
     def uses(self) -> Counter[Value]:
         """How often each value is read, by a node or as an output."""
         return Counter([*(value for node in self.nodes for value in node.inputs), *self.outputs])
 
     def verify(self) -> None:
         """Check that each value is defined before its use, and has the type that its op gives it."""
-        defined = set(self.inputs)
+        defined = {*self.inputs, *(value for value in self.uses() if value.table is not None)}
         for node in self.nodes:
             if any(value not in defined and value.constant is None for value in node.inputs):
                 raise ModelError(f"{node.op.label} {node.sources} reads a value that nothing has computed")

@@ -53,7 +53,7 @@ class Engine:
         results = self.guard.run(live) if self._guarded else self.runner.run(self.program, live)
         if self.shortcuts.could_serve(feeds):
             plan = self.runner.only_plan(self.program, live)
-            if plan is not None and (not self._guarded or plan in self.guard.trusted):
+            if plan is not None and (not self._guarded or plan.general in self.guard.trusted):
                 self.shortcuts.add(feeds, plan, self.guard.overflow if self._guarded else None)
         return results
 

@@ -29,8 +29,10 @@ class Shortcut:
 
     def run(self, feeds: dict[str, Any], tensors: bool) -> dict[str, Any] | None:
         """None if these feeds' values need the long way after all."""
+        if self.plan.general.retired:
+            return None
         try:
-            outputs = self.plan.run([x if type(x := feeds[name]) is np.ndarray else unwrap(x) for name in self.inputs])
+            outputs = self.plan.run([x if type(x := feeds[name]) is np.ndarray else unwrap(x) for name in self.inputs] + self.plan.tables)
         except NoSignError:
             return None
         if self.overflow is not None:
@@ -73,14 +75,13 @@ class Shortcuts(dict[Hashable, Shortcut]):
     def add(self, feeds: dict[str, Any], plan: Plan, overflow: OverflowWatch | None) -> None:
         as_arrays: list[tuple[str, Callable[[AnyArray], np.ndarray]]] = []
         as_tensors: list[tuple[str, Callable[[AnyArray], Tensor]]] = []
-        for (name, port), value in zip(self._program.outputs.items(), plan.graph.outputs, strict=True):
+        for (name, port), value in zip(self._program.outputs.items(), plan.output_types, strict=True):
             layout = port.layout or Layout(value.shape, value.dtype)
             as_arrays.append((name, on_host if _is_plain(layout) else partial(_logical, layout)))
             as_tensors.append((name, partial(wrap, layout)))
-        if len(self) >= _MOST_SHORTCUTS:
+        if len(self) >= _MOST_SHORTCUTS or any(other.plan.general.retired for other in list(self.values())):
             self.clear()
-        inputs = [value.name for value in plan.graph.inputs]
-        self[signature(feeds)] = Shortcut(plan, inputs, as_arrays, as_tensors, overflow)
+        self[signature(feeds)] = Shortcut(plan, plan.input_names, as_arrays, as_tensors, overflow)
 
 
 def _is_plain(layout: Layout | None) -> bool:

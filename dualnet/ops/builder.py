@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from functools import cache, partial
 from typing import Any
 
@@ -16,7 +16,9 @@ from dualnet.ir.graph import Node, Op, Type, Value, evaluate, infer, make_node
 from dualnet.limits import Limits
 from dualnet.ops.elementwise import Map
 from dualnet.ops.matmul import MatMul
-from dualnet.ops.movement import Broadcast, Concat, Gather, Pad, Reshape, Slice, Transpose
+from dualnet.ops.movement import Broadcast, Concat, Gather, Pad, Reshape, Slice, Transpose, out_of_range
+from dualnet.ir.sizes import Formula, Symbolic, deferred, exact_quotient, first_seen, is_free, pinned, same, whole
+from dualnet.ops.shape_arithmetic import Elements, array_of, follow
 from dualnet.ops.reduction import Reduce
 
 _FOLD_AT_ONCE = 64
@@ -27,6 +29,19 @@ def normalize_axis(axis: int, rank: int) -> int:
     if not -rank <= axis < rank:
         raise ModelError(f"axis {axis} is out of range for a tensor of {rank} axes")
     return int(axis) % rank
+
+
+def is_small(x: Value | Type) -> bool:
+    return not is_free(x.shape) and math.prod(x.shape) <= _FOLD_AT_ONCE
+
+
+def _tabulate(dtype: np.dtype, function: Callable[..., np.ndarray], *arguments: Any) -> np.ndarray:
+    return np.asarray(function(*arguments), dtype)
+
+
+@deferred
+def _elements_of(array: Any) -> Elements:
+    return tuple(array.ravel().tolist())
 
 
 def _map_op(function: Callable[..., Term], dtypes: tuple[np.dtype, ...]) -> Map:
@@ -50,6 +65,7 @@ class Builder:
         self.nodes: list[Node] = []
         self.sources: tuple[str, ...] = ()
         """The model's nodes that are being lowered or rewritten."""
+        self._tables: dict[Hashable, Value] = {}
 
     def add(self, op: Op, *inputs: Value) -> Value:
         (output,) = self.add_many(op, *inputs)
@@ -60,10 +76,15 @@ class Builder:
         for kind in types:
             self.limits.check_tensor(*kind)
         if all(0 in kind.shape for kind in types):
-            return [self.constant(np.zeros(*kind)) for kind in types]
-        constants = [value.constant for value in inputs if value.constant is not None]
-        if len(constants) == len(inputs):
-            return self._fold(op, constants, types)
+            return [self.zeros(kind) for kind in types]
+        if all(value.constant or value.table is not None for value in inputs):
+            constants = [value.constant for value in inputs if value.constant is not None]
+            if len(constants) == len(inputs) and not is_free(op):
+                return self._fold(pinned(op), constants, pinned(types))
+            if all(map(is_small, (*inputs, *types))):
+                return self.follow(op, inputs, types)
+            if len(constants) == len(inputs):  # such as a slice of free length, which kernels must not take for weights
+                inputs = (self._table_of(inputs[0], constants[0]), *inputs[1:])
         self.nodes.append(make_node(op, inputs, types, self.sources))
         return list(self.nodes[-1].outputs)
 
@@ -80,17 +101,57 @@ class Builder:
         folded = (Constant.derived((op, i), constants, *kind, partial(compute, i)) for i, kind in enumerate(types))
         return [self.constant(constant) for constant in folded]
 
+    def follow(self, op: Op, inputs: Sequence[Value], types: Sequence[Type | Value]) -> list[Value]:
+        """Shape arithmetic: an op on small tensors whose `elements` are known."""
+        given, wanted = ([Type(pinned(x.shape), x.dtype) for x in side] for side in (inputs, types))
+        return list(map(self._listed, follow(op, [self.elements(x) for x in inputs], given, wanted), wanted))
+
+    def _listed(self, elements: Elements, kind: Type) -> Value:
+        content = deferred(array_of)(elements, kind)
+        return self._table_of(kind, content) if isinstance(content, Formula) else self.constant(content)
+
+    def _table_of(self, kind: Type | Value, content: Formula | Constant) -> Value:
+        key = content.key if isinstance(content, Constant) else content.number
+        return self._tables.setdefault(key, Value(kind.shape, kind.dtype, table=content))
+
+    def table(self, kind: Type, function: Callable[..., np.ndarray], *arguments: Any) -> Value:
+        """`function(*arguments)`: a constant, or where sizes are free, an array that is made for each new shape.
+
+        Keep it in proportion to one axis, and let kernels make more of it. The function's name and the arguments'
+        `repr` must identify the result.
+        """
+        self.limits.check_tensor(*kind)
+        if is_free(arguments):
+            return self._table_of(kind, deferred(_tabulate)(kind.dtype, function, *arguments))
+        compute = partial(_tabulate, kind.dtype, function, *pinned(arguments))
+        return self.constant(Constant.derived((function.__module__, function.__qualname__, kind, arguments), [], *kind, compute))
+
+    def zeros(self, kind: Type) -> Value:
+        return self.table(kind, np.zeros, *kind) if is_free(kind) else self.constant(np.zeros(*kind))
+
     def constant(self, data: Any, dtype: Any = None) -> Value:
+        """A free size, or a flat tuple that holds some, becomes a table."""
+        if isinstance(data, Symbolic | tuple) and is_free(data):
+            elements, shape = (data, (len(data),)) if isinstance(data, tuple) else ((data,), ())
+            exact = self._listed(elements, Type(shape, np.asarray(first_seen(data)).dtype))
+            return exact if dtype is None else self.cast(exact, dtype)
         if not isinstance(data, Constant):
             array = np.asarray(data)
             data = Constant.of(array if dtype is None else convert(array, np.dtype(dtype)))
         return Value(data.shape, data.dtype, constant=data)
 
     def read(self, value: Value) -> np.ndarray:
-        """The content of a value that decides a shape or a branch."""
-        if value.constant is None:
+        """The content of a value that decides a shape or a branch. The plan then serves only that content."""
+        if (content := value.constant or value.table) is None:
             raise ModelError(f"{value} must be a constant")
-        return value.constant.array()
+        return content.array() if isinstance(content, Constant) else pinned(content)
+
+    def elements(self, value: Value) -> Elements:
+        """The same as numbers in C order, which stay free if they are."""
+        content = value.table.scope.normal(value.table) if isinstance(value.table, Formula) else None
+        if not isinstance(content, Formula) or not is_small(value):
+            return tuple(self.read(value).ravel().tolist())
+        return content.arguments[0] if content.function is array_of else _elements_of(content)
 
     def map(self, function: str | Callable[..., Term], *operands: Value | float) -> Value:
         """A scalar op by name, or a function of terms. A number takes the type of the last tensor operand.
@@ -113,15 +174,15 @@ class Builder:
 
     def reshape(self, x: Value, shape: Iterable[int]) -> Value:
         """One size may be -1, and takes what remains."""
-        shape = tuple(map(int, shape))
+        shape = tuple(map(whole, shape))
         if -1 in shape:
             known = -math.prod(shape)
             if shape.count(-1) > 1 or known <= 0 or x.size % known:
                 raise ModelError(f"cannot reshape {describe_shape(x.shape)} into {describe_shape(shape)}")
             shape = tuple(x.size // known if size == -1 else size for size in shape)
-        if shape != x.shape and x.node and isinstance(x.op, Reshape):
+        if not same(shape, x.shape) and x.node and isinstance(x.op, Reshape):
             x = x.node.inputs[0]
-        return x if shape == x.shape else self.add(Reshape(shape), x)
+        return x if same(shape, x.shape) else self.add(Reshape(shape), x)
 
     def unsqueeze(self, x: Value, axis: int) -> Value:
         axis = normalize_axis(axis, x.rank + 1)
@@ -145,19 +206,19 @@ class Builder:
         return x if order == tuple(range(x.rank)) else self.add(Transpose(order), x)
 
     def broadcast(self, x: Value, shape: Iterable[int]) -> Value:
-        shape = tuple(map(int, shape))
-        return x if shape == x.shape else self.add(Broadcast(shape), x)
+        shape = tuple(map(whole, shape))
+        return x if same(shape, x.shape) else self.add(Broadcast(shape), x)
 
     def crop(self, x: Value, starts: Iterable[int], shape: Iterable[int], steps: Iterable[int] | None = None) -> Value:
         unit = (1,) * x.rank
-        op = Slice(tuple(map(int, starts)), unit if steps is None else tuple(map(int, steps)), tuple(map(int, shape)))
-        return x if op == Slice((0,) * x.rank, unit, x.shape) else self.add(op, x)
+        op = Slice(tuple(map(whole, starts)), unit if steps is None else tuple(map(int, steps)), tuple(map(whole, shape)))
+        return x if same(op, Slice((0,) * x.rank, unit, x.shape)) else self.add(op, x)
 
     def narrow(self, x: Value, axis: int, start: int, count: int, step: int = 1) -> Value:
         """A slice of one axis."""
         axis = normalize_axis(axis, x.rank)
         starts, shape, steps = [0] * x.rank, list(x.shape), [1] * x.rank
-        starts[axis], shape[axis], steps[axis] = start, count, step if count > 1 else 1
+        starts[axis], shape[axis], steps[axis] = start, count, step if step == 1 or count > 1 else 1
         return self.crop(x, starts, shape, steps)
 
     def concat(self, values: Sequence[Value], axis: int) -> Value:
@@ -170,18 +231,21 @@ class Builder:
         return filled[0] if len(filled) == 1 else self.add(op, *filled)
 
     def pad(self, x: Value, before: Iterable[int], after: Iterable[int], value: float = 0) -> Value:
-        op = Pad(tuple(map(int, before)), tuple(map(int, after)), value)
-        return x if op.before == op.after == (0,) * x.rank else self.add(op, x)
+        op = Pad(tuple(map(whole, before)), tuple(map(whole, after)), value)
+        return x if same(op.before + op.after, (0,) * (2 * x.rank)) else self.add(op, x)
 
     def gather(self, data: Value, indices: Value, axis: int) -> Value:
         axis = normalize_axis(axis, data.rank)
         op, size = Gather(axis), data.shape[axis]
         if indices.constant and not data.constant:
-            shape = op.infer(data, indices).shape
-            picks = Gather(0).reference(np.arange(size), indices.constant.array()).ravel()
+            shape, picks = op.infer(data, indices).shape, indices.constant.array().ravel().astype(np.int64)
+            if picks.size and not (-size <= picks.min() and picks.max() < size):
+                raise out_of_range(size)
+            from_end = picks.size and picks.max() < 0
+            picks = picks if from_end or picks.min(initial=0) >= 0 else picks % size
             steps = set(np.diff(picks).tolist()) or {1}
             if picks.size and len(steps) == 1 and 0 not in steps:  # evenly spaced indices are a view
-                return self.reshape(self.narrow(data, axis, picks[0], picks.size, *steps), shape)
+                return self.reshape(self.narrow(data, axis, picks[0] + size * bool(from_end), picks.size, *steps), shape)
         return self.add(op, data, indices)
 
     def matmul(self, a: Value, b: Value) -> Value:
@@ -202,7 +266,7 @@ class Builder:
         head, middle, tail = ([x.shape[axis] for axis in part] for part in (range(first), chosen, rest))
         merged = self.reshape(self.transpose(x, moving.order), (*head, math.prod(middle), *tail))
         result = self.add(make_op(first), merged)
-        middle = middle if result.shape == merged.shape else [1] * len(middle)
+        middle = middle if same(result.shape, merged.shape) else [1] * len(middle)
         return self.transpose(self.reshape(result, (*head, *middle, *tail)), moving.inverse)
 
     def reduce(self, x: Value, mode: str, axes: Iterable[int], keep_axes: bool = True) -> Value:

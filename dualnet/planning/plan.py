@@ -14,6 +14,12 @@ from dualnet.passes import pipeline
 from dualnet.planning.dump import dump
 from dualnet.planning.selection import Choice, Selector
 from dualnet.planning.snapshot import Snapshot
+import copy
+from dataclasses import replace
+from dualnet.ir.graph import Type
+from dualnet.ir.constant import Constant
+from dualnet.ir.resolving import Resolver
+from dualnet.ir.sizes import Binding, Scope, evaluator, holds_symbols, identity, largest
 from dualnet.support.locks import cached_property
 
 _dump_numbers = itertools.count()
@@ -30,30 +36,65 @@ StageRunner = Callable[[Stage, list[AnyArray]], Sequence[AnyArray]]
 
 
 class Plan:
-    """One graph of concrete shapes, ready to run."""
+    """One graph, ready to run. If some of its sizes are free, it first needs `at`."""
 
-    def __init__(self, graph: Graph, selector: Selector, rewritten: bool = True, binary: bool = True) -> None:
+    retired = False
+    """The network has let go of it, and so should whoever else keeps it."""
+    in_floats: Plan | None = None
+    """The same without binary layers, for feeds that bring a NaN to one."""
+
+    def __init__(
+        self, graph: Graph, selector: Selector, rewritten: bool = True, binary: bool = True, scope: Scope | None = None
+    ) -> None:
         """The plan takes the graph over, and changes it."""
         options = selector.options
         self.rewritten = rewritten
         """False for a graph that has been through the passes already, such as a reproducer's."""
         self.binary = binary
         """False keeps float layers as they are, even where their inputs and weights are signs."""
+        self.input_names = [value.name for value in graph.inputs]
+        graph.adopt_tables()
         self.graph, self._traced = graph, Snapshot(graph)
         number = next(_dump_numbers)
         passes = pipeline(selector.backend, options, binary) if rewritten else []
         for index, (name, apply) in enumerate([("traced", Graph.trim), *passes]):
             apply(graph)
+            graph.adopt_tables()
             if options.dump_dir is not None:
                 dump(graph, options.dump_dir, f"plan{number}_{index}_{name}")
         self.remarks = tuple(graph.remarks)
+        if scope is not None:
+            scope.text_is_code = True
         while not hasattr(self, "stages"):
             self.choices = selector.select(graph)
+            graph.adopt_tables()
             options.limits.check("memory", _peak_bytes(graph), "the byte size of the tensors that a plan holds at once")
             try:
                 self.stages = [self._compile(*part) for part in _partition(graph, self.choices, selector.backend)]
             except KernelFailure as failure:
                 selector.reject(failure)
+        self.output_types = [Type(value.shape, value.dtype) for value in graph.outputs]
+        self.tables: list[AnyArray] = []
+        """What must follow the inputs that the request gives."""
+        self._upload = selector.backend.upload
+        contents = [value.table for value in graph.inputs if value.table is not None]
+        contents = [selector.uploads.get(x, "table", self._upload) if isinstance(x, Constant) else x for x in contents]
+        sized = [(node.op, *(x.shape for x in node.outputs)) for node in graph.nodes if scope and scope.sources]
+        is_general = contents or holds_symbols(([x.shape for x in graph.inputs], sized))
+        self._evaluate = evaluator([self.output_types, *contents]) if is_general else None
+
+    @property
+    def general(self) -> Plan:
+        """The plan that this one is a case of, or else itself."""
+        return self
+
+    def at(self, binding: Binding) -> Plan:
+        """The plan for one request's sizes."""
+        if self._evaluate is None:
+            return self
+        output_types, *tables = self._evaluate(binding)
+        stages = [replace(stage, executable=stage.executable.at(binding)) for stage in self.stages]
+        return _Case(self, binding, stages, output_types, list(map(self._upload, tables)))
 
     def _compile(self, backend: Backend, part: Graph) -> Stage:
         kernels = {node: self.choices[node].kernel for node in part.nodes if node in self.choices}
@@ -66,37 +107,76 @@ class Plan:
 
     def run(self, inputs: Sequence[AnyArray], run_stage: StageRunner | None = None) -> list[AnyArray]:
         """Inputs may be anywhere. Outputs are on the device of the stage that made them."""
-        if len(self.stages) == 1 and run_stage is None:
-            stage = self.stages[0]
-            return stage.executable.run([stage.backend.upload(memory) for memory in inputs])
-        memories = dict(zip(self.graph.inputs, inputs, strict=True))
-        results: dict[Value, list[AnyArray]] = {}
-        for stage in self.stages:
-            uploaded = [stage.backend.upload(memories[value]) for value in stage.graph.inputs]
-            outputs = run_stage(stage, uploaded) if run_stage else stage.executable.run(uploaded)
-            for value, memory in zip(stage.graph.outputs, outputs, strict=True):
-                memories[value] = memory
-                results.setdefault(value, []).append(memory)
-        return [results[value].pop() for value in self.graph.outputs]
+        return _run(self.graph, self.stages, inputs, run_stage)
 
     def steps(self) -> Iterator[tuple[Stage, Node, Kernel]]:
         return ((stage, node, kernel) for stage in self.stages for node, kernel in stage.executable.steps)
+
+
+class _Case(Plan):
+    """A plan at one request's sizes. Running it needs no graph of those sizes, so that is made only for who looks."""
+
+    def __init__(
+        self, general: Plan, binding: Binding, stages: list[Stage], output_types: list[Type], tables: list[AnyArray]
+    ) -> None:
+        self._general, self._binding, self._runnable = general, binding, stages
+        self.rewritten, self.binary, self.remarks = general.rewritten, general.binary, general.remarks
+        self.input_names, self.output_types, self.tables = general.input_names, output_types, tables
+
+    @property
+    def general(self) -> Plan:
+        return self._general
+
+    def run(self, inputs: Sequence[AnyArray], run_stage: StageRunner | None = None) -> list[AnyArray]:
+        return super().run(inputs, run_stage) if run_stage else _run(self._general.graph, self._runnable, inputs)
+
+    @cached_property
+    def _resolved(self) -> tuple[Graph, Graph, dict[Node, Choice], list[Stage]]:
+        general, resolver, stages = self._general, Resolver(self._binding), []
+        for stage in self._runnable:
+            executable = copy.copy(stage.executable)
+            executable.steps = [(resolver.node(node), kernel) for node, kernel in executable.steps]
+            stages.append(Stage(stage.backend, resolver.graph(stage.graph), executable))
+        graph, traced = resolver.graph(general.graph), resolver.graph(general._traced.restore())
+        traced.inputs += [replace(table) for table in graph.inputs[len(traced.inputs) :]]  # those that passes made
+        return graph, traced, {resolver.node(node): choice for node, choice in general.choices.items()}, stages
+
+    graph, traced, choices, stages = (  # type: ignore[assignment]
+        property(lambda self, index=index: self._resolved[index]) for index in range(4)  # type: ignore[misc]
+    )
+
+
+def _run(
+    graph: Graph, stages: Sequence[Stage], inputs: Sequence[AnyArray], run_stage: StageRunner | None = None
+) -> list[AnyArray]:
+    if len(stages) == 1 and run_stage is None:
+        stage = stages[0]
+        return stage.executable.run([stage.backend.upload(memory) for memory in inputs])
+    memories = dict(zip(graph.inputs, inputs, strict=True))
+    results: dict[Value, list[AnyArray]] = {}
+    for stage in stages:
+        uploaded = [stage.backend.upload(memories[value]) for value in stage.graph.inputs]
+        outputs = run_stage(stage, uploaded) if run_stage else stage.executable.run(uploaded)
+        for value, memory in zip(stage.graph.outputs, outputs, strict=True):
+            memories[value] = memory
+            results.setdefault(value, []).append(memory)
+    return [results[value].pop() for value in graph.outputs]
 
 
 def _peak_bytes(graph: Graph) -> int:
     """What any backend needs for activations and outputs. A view takes no room unless it is an output."""
     unread, outputs = graph.uses(), set(graph.outputs)
     sizes: dict[Value, int] = {}
-    held = peak = 0
+    held, peaks = 0, {}
     for node in graph.nodes:
         for value in node.outputs:
             sizes[value] = value.nbytes if value in outputs or not isinstance(node.op, ViewOp) else 0
             held += sizes[value]
-        peak = max(peak, held)
+        peaks[identity(held)] = held
         for value in node.inputs:
             unread[value] -= 1
             held -= 0 if unread[value] else sizes.pop(value, 0)
-    return peak
+    return largest(0, *peaks.values())
 
 
 def _partition(graph: Graph, choices: Mapping[Node, Choice], primary: Backend) -> list[tuple[Backend, Graph]]:

@@ -1,4 +1,4 @@
-"""Runs programs: finds or builds the plan for each segment, and keeps a bounded set of them."""
+"""Runs programs: finds or builds the plan for each segment."""
 
 from __future__ import annotations
 
@@ -13,16 +13,15 @@ from weakref import WeakValueDictionary
 from dualnet.backend import KernelFailure
 from dualnet.errors import blaming
 from dualnet.ir.constant import Constant
-from dualnet.ir.program import Control, Host, Program, Statement, fetch
+from dualnet.ir.program import RANDOM_STATE, Control, Host, Program, Statement, fetch
 from dualnet.ir.tensor import AnyArray
 from dualnet.ops.binary import NoSignError
 from dualnet.planning.plan import Plan
 from dualnet.planning.selection import Selector
-from dualnet.planning.tracing import Live, Trace, pick, trace_program
+from dualnet.planning.tracing import FreeAxes, Live, pick, trace_program
+from dualnet.planning.segments import Remainder, Segment
+from dualnet.ir.sizes import Binding, Formula
 from dualnet.support.locks import fork_safe_lock
-
-MAX_PLANS = 64
-"""For each segment, so that a model of many segments does not push out its own plans within one run."""
 
 
 class Performer:
@@ -39,77 +38,29 @@ class Performer:
 DIRECT = Performer()
 
 
-@dataclass(eq=False)
-class _Segment:
-    key: Hashable
-    trace: Trace
-    plan: Plan
-    following: _Remainder | None
-    in_floats: Plan | None = None
-    """The plan without binary layers, for feeds that bring a NaN to one."""
-
-
-class _Remainder:
-    """The statements that are left at one point of a program, and the plans that were last used to go on from there."""
-
-    def __init__(self, statements: Sequence[Statement]) -> None:
-        self.statements = statements
-        self._variants: dict[Hashable, tuple[_Segment, ...]] = {}
-        self._recent: OrderedDict[_Segment, None] = OrderedDict()
-
-    def find(self, key: Hashable, live: Live) -> _Segment | None:
-        for segment in self._variants.get(key, ()):
-            if all(probe.read(live).tobytes() == expected for probe, expected in segment.trace.guards):
-                with contextlib.suppress(KeyError):  # another thread has just dropped it, but it can still run
-                    self._recent.move_to_end(segment)
-                return segment
-        return None
-
-    def keep(self, segment: _Segment) -> _Segment:
-        self._variants[segment.key] = (segment, *self._variants.get(segment.key, ()))
-        self._recent[segment] = None
-        if len(self._recent) > MAX_PLANS:
-            self.drop(next(iter(self._recent)))
-        return segment
-
-    def drop(self, segment: _Segment) -> bool:
-        if self._recent.pop(segment, False) is False:
-            return False
-        self._variants[segment.key] = tuple(other for other in self._variants[segment.key] if other is not segment)
-        if not self._variants[segment.key]:
-            del self._variants[segment.key]
-        return True
-
-
-def _signature(data: Any) -> Hashable:
-    if isinstance(data, list):
-        return tuple(map(_signature, data))
-    return data if data is None else data.key if isinstance(data, Constant) else (data.shape, data.dtype)
-
-
 class Runner:
     def __init__(self, selector: Selector) -> None:
         self.selector = selector
-        self._starts: dict[Program, _Remainder] = {}
-        self._remainders: WeakValueDictionary[Hashable, _Remainder] = WeakValueDictionary()
+        self._starts: dict[Program, Remainder] = {}
+        self._remainders: WeakValueDictionary[Hashable, Remainder] = WeakValueDictionary()
         self.planning = fork_safe_lock()
 
     def run(self, program: Program, feeds: Live, performer: Performer = DIRECT, outermost: bool = True) -> list[Any]:
         """The program's results, wherever they were computed."""
         live, remainder = feeds, self._start(program)
         while True:
-            segment = self._segment(program, remainder, live)
+            segment, plan, binding = self._segment(program, remainder, live)
             trace = segment.trace
-            inputs = [pick(live, slot) for slot in trace.inputs]
+            inputs = [pick(live, slot) for slot in trace.inputs] + plan.tables
             last = outermost and trace.rest is None
             try:
-                outputs = self._perform(performer, segment, inputs, last) if trace.graph.outputs else ()
+                outputs = self._perform(performer, plan, inputs, last) if trace.graph.outputs else ()
             except KernelFailure as failure:
                 with self.planning:
                     if remainder.drop(segment):  # or else another thread has met the same failure
                         self.selector.reject(failure)
                 continue
-            live = {name: _resolve(export, outputs, live) for name, export in trace.exports.items()}
+            live = {name: _resolve(export, outputs, live, binding) for name, export in trace.exports.items()}
             if segment.following is None:
                 return [live[name] for name in program.results]
             for statement in trace.eager:
@@ -118,23 +69,26 @@ class Runner:
                 live.update((name, result) for name, result in zip(statement.outputs, results, strict=False) if name)
             remainder = segment.following
 
-    def _perform(self, performer: Performer, segment: _Segment, inputs: list[AnyArray], last: bool) -> Sequence[Any]:
+    def _perform(self, performer: Performer, plan: Plan, inputs: list[AnyArray], last: bool) -> Sequence[Any]:
         with contextlib.suppress(NoSignError):
-            return performer.run_plan(segment.plan, inputs, last)
+            return performer.run_plan(plan, inputs, last)
         with self.planning:
-            segment.in_floats = segment.in_floats or Plan(segment.plan.traced.copy(), self.selector, binary=False)
-        return performer.run_plan(segment.in_floats, inputs, last)
+            plan.in_floats = plan.in_floats or Plan(plan.traced.copy(), self.selector, binary=False)
+        return performer.run_plan(plan.in_floats, inputs, last)
 
     def prepare(self, program: Program, types: Live) -> Plan:
         """Build the first plan from the inputs' types alone. Raises `NotFed` if it depends on their values."""
-        return self._segment(program, self._start(program), types).plan
+        return self._segment(program, self._start(program), types)[1]
 
     def only_plan(self, program: Program, feeds: Live) -> Plan | None:
         """The plan for all feeds of these types, if just one turns them into the program's results, in their order."""
-        segment = self._segment(program, self._start(program), feeds)
+        segment, plan, _ = self._segment(program, self._start(program), feeds)
         trace = segment.trace
+        if trace.rest is not None:
+            return None
         direct = [trace.exports.get(name) for name in program.results] == list(range(len(program.results)))
-        return segment.plan if direct and trace.rest is None and not trace.guards and trace.graph.outputs else None
+        reads_content = any(axis is None for _, axis in trace.sources)
+        return plan if direct and not reads_content and trace.graph.outputs else None
 
     def _run_eager(self, performer: Performer, statement: Statement, arguments: list[Any]) -> Sequence[Any]:
         action = statement.action
@@ -144,25 +98,34 @@ class Runner:
             assert isinstance(action, Host)
             return performer.run_host(statement, action, [fetch(argument) for argument in arguments])
 
-    def _start(self, program: Program) -> _Remainder:
-        return self._starts.get(program) or self._starts.setdefault(program, _Remainder(program.statements))
+    def _start(self, program: Program) -> Remainder:
+        if program not in self._starts:
+            self._starts.setdefault(program, self._remainder(program.statements, _declared_free(program)))
+        return self._starts[program]
 
-    def _segment(self, program: Program, remainder: _Remainder, live: Live) -> _Segment:
-        key = tuple([(name, _signature(data)) for name, data in live.items()])
-        segment = remainder.find(key, live)
-        if segment is None:
+    def _remainder(self, statements: Sequence[Statement], free: dict[str, FreeAxes]) -> Remainder:
+        return Remainder(statements, free if self.selector.plans_for_ranges else None)
+
+    def _segment(self, program: Program, remainder: Remainder, live: Live) -> tuple[Segment, Plan, Binding]:
+        key = remainder.key(live)
+        found = remainder.find(key, live)
+        if found is None:
             with self.planning:  # other threads go on running the plans that exist
-                segment = remainder.find(key, live) or remainder.keep(self._build(key, program, remainder, live))
-        return segment
+                if (found := remainder.find(key, live)) is None:
+                    remainder.keep(self._build(key, program, remainder, live))
+                    found = remainder.find(key, live)
+        assert found is not None, "a plan serves the request that it was built for"
+        return found
 
-    def _build(self, key: Hashable, program: Program, remainder: _Remainder, live: Live) -> _Segment:
-        limits = self.selector.options.limits
-        trace = trace_program(program, remainder.statements, live, limits, partial(self._run_eager, DIRECT))
+    def _build(self, key: Hashable, program: Program, remainder: Remainder, live: Live) -> Segment:
+        limits, run_eager = self.selector.options.limits, partial(self._run_eager, DIRECT)
+        trace = trace_program(program, remainder.statements, live, remainder.free, limits, run_eager)
         following = None
         if trace.rest is not None:  # plans that leave the same statements share what follows
-            left = (program, *[(id(statement.action), statement.inputs, statement.outputs) for statement in trace.rest])
-            following = self._remainders.setdefault(left, _Remainder(trace.rest))
-        return _Segment(key, trace, Plan(trace.graph, self.selector), following)
+            left = [(id(statement.action), statement.inputs, statement.outputs) for statement in trace.rest]
+            shared = program, *left, *trace.free.items()
+            following = self._remainders.setdefault(shared, self._remainder(trace.rest, trace.free))
+        return Segment(key, trace, Plan(trace.graph, self.selector, scope=trace.scope), following)
 
     def close(self) -> None:
         with self.planning:
@@ -170,9 +133,19 @@ class Runner:
             self.selector.close()
 
 
-def _resolve(export: Any, outputs: Sequence[Any], live: Live) -> Any:
+def _declared_free(program: Program) -> dict[str, FreeAxes]:
+    free: dict[str, FreeAxes] = {RANDOM_STATE: ()}
+    for name, port in program.inputs.items():
+        if port.shape is not None and not program.inner:  # a body may be handed other shapes than it declares
+            free[name] = [axis for axis, size in enumerate(port.shape) if not isinstance(size, int)]
+    return free
+
+
+def _resolve(export: Any, outputs: Sequence[Any], live: Live, binding: Binding) -> Any:
     if isinstance(export, int):
         return outputs[export]
     if isinstance(export, list):
-        return [_resolve(item, outputs, live) for item in export]
+        return [_resolve(item, outputs, live, binding) for item in export]
+    if isinstance(export, Formula):
+        return binding.resolve(export)
     return pick(live, export) if isinstance(export, tuple) else export

@@ -12,6 +12,7 @@ from dualnet.ops.decompositions import decompose
 from dualnet.ops.movement import is_structural
 from dualnet.options import Options
 from dualnet.passes.rewrite import Rewriter, rewrite
+from dualnet.ir.constant import WeightStore
 from dualnet.planning.tuning import Tuner
 
 
@@ -29,6 +30,10 @@ class Selector:
     def __init__(self, options: Options) -> None:
         self.options = options
         self.backend = open_backend(options)
+        self.plans_for_ranges = self.backend.plans_for_ranges and options.tuning == "off"
+        """Tuning chooses kernels for exact shapes."""
+        self.uploads = WeightStore()
+        """The constants that plans feed themselves as tables."""
         self._fallbacks: dict[str, Backend] = {}
         self._failures: dict[tuple[tuple[str, ...], str], str] = {}
         try:

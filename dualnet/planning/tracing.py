@@ -1,8 +1,8 @@
-"""Traces a program for the shapes that it was fed, as far as that can go without running anything."""
+"""Traces a program for the data that it was fed, as far as that can go without running anything."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -10,18 +10,23 @@ import numpy as np
 
 from dualnet.errors import DualnetError, ModelError, UnsupportedError
 from dualnet.ir.constant import Constant
-from dualnet.ir.graph import Graph, Node, Type, Value, evaluate
+from dualnet.ir.graph import Graph, Node, Type, Value
 from dualnet.ir.program import Block, Branch, Inline, Lower, Program, Statement, fetch, needed, rename
 from dualnet.ir.tensor import on_host
 from dualnet.limits import Limits
-from dualnet.ops.builder import Builder
+from dualnet.ops.builder import Builder, is_small
+from dualnet.ir.sizes import Formula, Scope, deferred, is_free, pinned
+from dualnet.ir.sizes.scope import LEAST_FREE
+from dualnet.errors import blaming
+from dualnet.ops.shape_arithmetic import Elements
 
 Live = Mapping[str, Any]
 """Named data between plans. Each is an array, a device array, a constant, a list of those, or None."""
 Slot = tuple[str, int | None]
 """A name, and a position if the name is a sequence's."""
+FreeAxes = Collection[int]
 
-_GUARD_ELEMENTS, _GUARD_NODES = 64, 32
+_MOST_NODES_FOLLOWED = 32
 
 
 class NotFed(Exception):
@@ -43,24 +48,23 @@ def _each(function: Callable[[Any], Any], data: Any) -> Any:
     return function(data)
 
 
-@dataclass(frozen=True)
-class Probe:
-    """A few small nodes that compute, from fed values, something that tracing read."""
+def free_axes(free: Mapping[str, FreeAxes] | None, name: str, shape: tuple[int, ...]) -> list[int]:
+    axes = () if free is None else free.get(name, range(len(shape)))
+    return [axis for axis in axes if axis < len(shape) and shape[axis] >= LEAST_FREE]
 
-    graph: Graph
-    slots: Sequence[Slot]
-    """Where each of the graph's inputs is found."""
 
-    def read(self, live: Live) -> np.ndarray:
-        data = {value: pick(live, slot) for value, slot in zip(self.graph.inputs, self.slots, strict=True)}
-        if any(isinstance(item, Type) for item in data.values()):
-            raise NotFed
-        arrays = {value: on_host(item) for value, item in data.items()}
-        for node in self.graph.nodes:
-            inputs = [value.constant.array() if value.constant else arrays[value] for value in node.inputs]
-            with node.blamed():
-                arrays.update(zip(node.outputs, evaluate(node.op, inputs, node.outputs), strict=True))
-        return arrays[self.graph.outputs[0]]
+def _read_source(live: Live, slot: Slot, axis: int | None) -> int | bytes:
+    data = pick(live, slot)
+    if axis is not None:
+        return data.shape[axis]
+    if isinstance(data, Type):
+        raise NotFed
+    return on_host(data).tobytes()
+
+
+@deferred
+def _from_bytes(content: Any, kind: Type) -> Any:
+    return np.frombuffer(content, kind.dtype).reshape(kind.shape)
 
 
 @dataclass(frozen=True)
@@ -68,23 +72,38 @@ class Trace:
     graph: Graph
     """For the plan to take over."""
     inputs: list[Slot]
-    guards: list[tuple[Probe, bytes]]
-    """The trace holds for feeds of the same types, if each probe reads the same bytes."""
+    scope: Scope
+    sources: list[tuple[Slot, int | None]]
+    """Where each of the scope's sources is found: the size of an axis, or without one, a small tensor's content."""
+    free: dict[str, FreeAxes]
+    """The free axes of the tensors that live on."""
     exports: dict[str, Any]
-    """What lives on: an output's index, a `Slot` that is passed on, a constant, a list of those, or None."""
+    """What lives on: an output's index, a `Slot` that is passed on, a constant, a table, a list of those, or None."""
     eager: list[Statement]
     """The `Host` and `Control` statements that run after the graph."""
     rest: list[Statement] | None
     """What is left to trace after that, or None if the exports are the program's results."""
 
+    def read_sources(self, live: Live) -> tuple[int | bytes, ...]:
+        return tuple([_read_source(live, slot, axis) for slot, axis in self.sources])
+
 
 class _Tracer(Builder):
-    def __init__(self, program: Program, live: Live, limits: Limits) -> None:
+    def __init__(self, program: Program, live: Live, free: Mapping[str, FreeAxes] | None, limits: Limits) -> None:
         super().__init__(limits)
-        self._program, self._live = program, live
+        self._program, self._live, self._free = program, live, free
+        self.scope = Scope()
+        self.found_at: list[tuple[Slot, int | None]] = []
         self.slots: dict[Value, Slot] = {}
-        self.guards: dict[Value, tuple[Probe, np.ndarray]] = {}
         self.values: dict[str, Any] = {"": None}
+        self._followed: dict[Value, Value] = {}
+
+    def _free_shape(self, slot: Slot, shape: tuple[int, ...]) -> tuple[int, ...]:
+        sizes = list(shape)
+        for axis in free_axes(self._free, slot[0], shape):
+            sizes[axis] = self.scope.free_size(shape[axis])
+            self.found_at.append((slot, axis))
+        return tuple(sizes)
 
     def knows(self, name: str) -> bool:
         return name in self.values or name in self._live or name in self._program.constants
@@ -99,36 +118,42 @@ class _Tracer(Builder):
         return self.values[name]
 
     def _admit(self, data: Any, slot: Slot) -> Value:
-        self.limits.check_tensor(data.shape, data.dtype)
-        if isinstance(data, Constant) or 0 in data.shape:
-            value = self.constant(data if isinstance(data, Constant) else np.zeros(data.shape, data.dtype))
+        shape = data.shape if isinstance(data, Constant) else self._free_shape(slot, data.shape)
+        self.limits.check_tensor(shape, data.dtype)
+        if isinstance(data, Constant) or 0 in shape:
+            value = self.constant(data) if isinstance(data, Constant) else self.zeros(Type(shape, data.dtype))
         else:
-            value = Value(data.shape, data.dtype)
+            value = Value(shape, data.dtype)
             self.slots[value] = slot
         value.name = slot[0]
         return value
 
     def read(self, value: Value) -> np.ndarray:
-        if value.constant:
-            return value.constant.array()
-        if value not in self.guards:
-            nodes: dict[Node, None] = {}
-            leaves = list(dict.fromkeys(self._fed_leaves(value, nodes, 0)))
-            own = Graph(leaves, list(nodes), [value]).copy()  # passes will change the traced nodes
-            probe = Probe(own, [self.slots[leaf] for leaf in leaves])
-            self.guards[value] = probe, np.array(probe.read(self._live))
-        return self.guards[value][1]
+        return super().read(self._on_host(value))
 
-    def _fed_leaves(self, value: Value, nodes: dict[Node, None], depth: int) -> Iterator[Value]:
-        """The inputs that a value comes from. The nodes between are added to `nodes`, in an order that can run."""
-        if value in self.slots:
-            yield value
-        elif (node := value.node) and node not in nodes:
-            if depth + len(nodes) > _GUARD_NODES or any(x.size > _GUARD_ELEMENTS for x in node.inputs + node.outputs):
+    def elements(self, value: Value) -> Elements:
+        if self._free is None and value.constant is None and value.table is None:
+            return tuple(self.read(value).ravel().tolist())
+        return super().elements(self._on_host(value))
+
+    def _on_host(self, value: Value) -> Value:
+        """The value as a table, if it is fed, or comes by a few small steps from what is."""
+        if value.constant or value.table is not None:
+            return value
+        if value not in self._followed:
+            if (node := value.node) is None:
+                source = self.scope.source(_read_source(self._live, self.slots[value], None))
+                self.found_at.append((self.slots[value], None))
+                kind = Type(pinned(value.shape), value.dtype)
+                self._followed[value] = self._table_of(kind, _from_bytes(source, kind))
+            elif not _is_few_small_steps(node):
                 raise _NeedsRunning
-            for source in node.inputs:
-                yield from self._fed_leaves(source, nodes, depth + 1)
-            nodes[node] = None
+            else:
+                inputs = [self._on_host(source) for source in node.inputs]
+                with node.blamed():
+                    results = self.follow(node.op, inputs, node.outputs)
+                self._followed.update(zip(node.outputs, results, strict=True))
+        return self._followed[value]
 
     def lower(self, statement: Statement, action: Lower) -> None:
         self.sources = (statement.name,)
@@ -159,15 +184,25 @@ class _Tracer(Builder):
         return [*block.statements, rename(statement.name, statement.kind, block.results, statement.outputs)]
 
 
+def _is_few_small_steps(last: Node) -> bool:
+    nodes = [last]
+    for node in nodes:
+        if len(nodes) > _MOST_NODES_FOLLOWED or not all(map(is_small, node.inputs + node.outputs)):
+            return False
+        nodes += {x.node: None for x in node.inputs if x.node and x.node not in nodes}
+    return True
+
+
 def trace_program(
     program: Program,
     statements: Sequence[Statement],
     live: Live,
+    free: Mapping[str, FreeAxes] | None,
     limits: Limits,
     run_eager: Callable[[Statement, list[Any]], Sequence[Any]],
 ) -> Trace:
     """Lower every statement that can be, and put off those that wait for computed data."""
-    tracer = _Tracer(program, live, limits)
+    tracer = _Tracer(program, live, free, limits)
     pending, eager, rest = list(reversed(statements)), [], []
     while pending:
         statement = pending.pop()
@@ -203,8 +238,8 @@ def _conclude(tracer: _Tracer, program: Program, eager: list[Statement], rest: l
     outputs: list[Value] = []
 
     def export(value: Value) -> Any:
-        if (program.inner or not last) and (value.constant or value in tracer.slots):
-            return value.constant or tracer.slots[value]
+        if (program.inner or not last) and value.node is None:
+            return value.constant or tracer.slots.get(value, value.table)
         outputs.append(value)  # a result is always a new array, even if it is a constant or an input
         return len(outputs) - 1
 
@@ -220,8 +255,13 @@ def _conclude(tracer: _Tracer, program: Program, eager: list[Statement], rest: l
     graph.trim()
     read = graph.uses()
     graph.inputs = [value for value in tracer.slots if read[value]]
-    guards = [(probe, array.tobytes()) for probe, array in tracer.guards.values()]
-    return Trace(graph, [tracer.slots[x] for x in graph.inputs], guards, exports, eager, None if last else rest)
+    free = {
+        name: tuple(axis for axis, size in enumerate(value.shape) if is_free(size))
+        for name in exports
+        if isinstance(value := tracer.lookup(name), Value)
+    }
+    inputs = [tracer.slots[x] for x in graph.inputs]
+    return Trace(graph, inputs, tracer.scope, tracer.found_at, free, exports, eager, None if last else rest)
 
 
 def _is_own_constant(value: Any, constant: Constant | None) -> bool:

@@ -16,6 +16,7 @@ from dualnet.ir.sizes.choices import (
     deferred,
     exact_quotient,
     first_seen,
+    holds_symbols,
     is_free,
     largest,
     pinned,
@@ -24,7 +25,7 @@ from dualnet.ir.sizes.choices import (
     typical,
     whole,
 )
-from dualnet.ir.sizes.evaluation import Binding, evaluator
+from dualnet.ir.sizes.evaluation import Binding, evaluator, range_test
 from dualnet.ir.sizes.numbers import Formula, Size, Symbolic, identity
 from dualnet.ir.sizes.scope import Scope
 
@@ -38,10 +39,12 @@ __all__ = [
     "evaluator",
     "exact_quotient",
     "first_seen",
+    "holds_symbols",
     "identity",
     "is_free",
     "largest",
     "pinned",
+    "range_test",
     "same",
     "smallest",
     "typical",

@@ -26,6 +26,11 @@ def _normal(nest: T) -> T:
     return nests.replaced(nest, Symbolic, lambda x: x.scope.normal(x))
 
 
+def holds_symbols(nest: Any) -> bool:
+    """Whether it needs a `Binding`, which it does even if all its sizes have been pinned."""
+    return _any_symbolic(nest) is not None
+
+
 def is_free(nest: Any) -> bool:
     """Whether any of it may differ between the requests that the plan serves."""
     return any(isinstance(x.scope.normal(x), Symbolic) for x in nests.leaves(nest, Symbolic))
@@ -72,7 +77,7 @@ def _extreme(function: Callable[..., int], sizes: tuple[int, ...]) -> int:
         return function(sizes)
     scope, sign = symbolic.scope, 1 if function is max else -1
     kept: list[int] = []
-    for size in scope.normal(sizes):
+    for size in {identity(size): size for size in scope.normal(sizes)}.values():
         if not any(scope.bounds((other - size) * sign)[0] >= 0 for other in kept):
             kept = [other for other in kept if scope.bounds((size - other) * sign)[0] < 0] + [size]
     return kept[0] if len(kept) == 1 else scope.call(function, *kept)

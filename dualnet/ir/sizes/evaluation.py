@@ -5,11 +5,13 @@ from __future__ import annotations
 import math
 import operator
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from dualnet.ir.sizes import nests, polynomials
 from dualnet.ir.sizes.numbers import Formula, Size, Symbolic
-from dualnet.ir.sizes.scope import Scope
+
+if TYPE_CHECKING:
+    from dualnet.ir.sizes.scope import Scope
 
 T = TypeVar("T")
 
@@ -37,12 +39,12 @@ class Binding:
         return self._values[symbolic.number]
 
 
-def evaluator(nests_: Sequence[Any]) -> Callable[[Binding], list[Any]]:
+def evaluator(wanted: Sequence[Any]) -> Callable[[Binding], list[Any]]:
     """What resolves each of these for a request, as one straight run of Python."""
-    if (symbolic := next(nests.leaves(nests_, Symbolic), None)) is None:
-        return lambda _: list(nests_)
+    if (symbolic := next(nests.leaves(wanted, Symbolic), None)) is None:
+        return lambda _: list(wanted)
     code = _Code(symbolic.scope)
-    function = code.finish(f"[{', '.join(map(code.spell, nests_))}]")
+    function = code.finish(f"[{', '.join(map(code.spell, wanted))}]")
     return lambda binding: function(*binding.sources)
 
 

@@ -172,4 +172,6 @@ def identity(nest: Any) -> Hashable:
         return type(nest), nest.number
     if open_up := nests.opener(type(nest)):
         return type(nest), *[item if type(item) is int else identity(item) for item in open_up(nest)[1]]
+    if isinstance(nest, float | np.floating):  # the two zeros differ, and NaN is itself
+        return repr(nest)
     return (type(nest), nest) if isinstance(nest, Hashable) else (id, id(nest))
