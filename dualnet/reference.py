@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 
@@ -10,11 +11,10 @@ import numpy as np
 from dualnet.backend import Backend, Device, Executable, Kernel, Observation
 from dualnet.errors import InputError
 from dualnet.ir.graph import Graph, Node, Value, evaluate
-from dualnet.ir.tensor import AnyArray, on_host
-from dualnet.ops.movement import ViewOp
-import copy
 from dualnet.ir.resolving import Resolver
 from dualnet.ir.sizes import Binding
+from dualnet.ir.tensor import AnyArray, on_host
+from dualnet.ops.movement import ViewOp
 from dualnet.options import Options
 
 

@@ -14,8 +14,8 @@ from itertools import accumulate
 from dualnet.backend import Kernel
 from dualnet.backend.strides import Arrangement, Buffer, Order, View, dense_strides, order_of, reshape_strides
 from dualnet.ir.graph import Graph, Node, Value, make_node
-from dualnet.ops.elementwise import copy_op
 from dualnet.ir.sizes import same, typical
+from dualnet.ops.elementwise import copy_op
 from dualnet.ops.movement import Broadcast, Concat, Reshape, Slice, Transpose, ViewOp
 
 Copier = Callable[[Node, View, View], Kernel]

@@ -24,6 +24,7 @@ from dualnet_cpu.plan.workspace import Workspaces
 
 class Cpu(Backend):
     name = "cpu"
+    plans_for_ranges = True
 
     def __init__(self, options: Options) -> None:
         super().__init__(options)

@@ -3,15 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
-from functools import cache
-from pathlib import Path
 
 from dualnet.backend import Backend, Device, Executable, Kernel
 from dualnet.ir.constant import WeightStore
 from dualnet.ir.graph import Graph, Node, Op
 from dualnet.ir.tensor import AnyArray, on_host
 from dualnet.options import Options
-from dualnet.planning import tuning
 from dualnet.support.locks import importing
 from dualnet_opencl.device import devices
 from dualnet_opencl.kernels import registry
@@ -19,23 +16,17 @@ from dualnet_opencl.kernels.products import staging
 from dualnet_opencl.plan.foresight import Foresight
 
 
-@cache
-def _shipped_tables() -> tuning.Tables:
-    """Kernel choices that were measured on common devices, and so serve as their defaults."""
-    return tuning.read_tables(Path(__file__).with_name("tuned.json"))
-
-
 class OpenCL(Backend):
     """pyopencl is imported only once a device is opened: `auto` lists devices in processes that never use one."""
 
     name = "opencl"
+    plans_for_ranges = True
 
     def __init__(self, options: Options) -> None:
         super().__init__(options)
         found = devices.choose(options.device)
         self.device = devices.describe(found)
         self.target = devices.target_of(found, options.storage)
-        self._shipped = _shipped_tables().get(tuning.device_key(self.device), {})
 
         with importing:
             from dualnet_opencl.driver.runtime import open_runtime
@@ -71,9 +62,7 @@ class OpenCL(Backend):
         staging.skip_narrowing(graph, self.target)
 
     def kernels(self, node: Node) -> Iterable[Kernel]:
-        variants = registry.variants(node, self.target)
-        best = self._shipped.get(tuning.node_key(node, self.options)) if self._shipped else None
-        return variants if best is None else sorted(variants, key=lambda variant: variant.name != best)
+        return registry.variants(node, self.target)
 
     def compile(self, graph: Graph, kernels: Mapping[Node, Kernel]) -> Executable:
         with importing:

@@ -12,8 +12,8 @@ import numpy as np
 from dualnet.backend.strides import Arrangement
 from dualnet.errors import BackendError, UnsupportedError
 from dualnet.ir.graph import Graph, Node, Op
-from dualnet.ir.tensor import AnyArray, on_host
 from dualnet.ir.sizes import Binding
+from dualnet.ir.tensor import AnyArray, on_host
 from dualnet.options import PRECISIONS, Options
 
 

@@ -11,8 +11,8 @@ from typing import Literal
 import numpy as np
 
 from dualnet.ir.constant import Constant
-from dualnet.ir.sizes import exact_quotient, same, typical
 from dualnet.ir.graph import Shape
+from dualnet.ir.sizes import exact_quotient, same, typical
 
 Strides = tuple[int, ...]
 Order = tuple[int, ...]

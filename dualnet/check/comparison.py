@@ -91,7 +91,9 @@ class Comparison(Performer):
             floats = (on_host(memory) for memory in outputs if memory.dtype.kind == "f")
             if plan.general in self._gone_infinite or all(np.isfinite(array).all() for array in floats):
                 return outputs
-            self._gone_infinite.add(plan.general)  # a loop may overflow late, so the first turn that does is checked too
+            self._gone_infinite.add(
+                plan.general
+            )  # a loop may overflow late, so the first turn that does is checked too
         parties = [self._enlist(index, plan, inputs) for index in range(len(self._sides))]
         rows = self._examine(parties)
         if error := next((party.walk.error for party in parties if party.walk.error), None):

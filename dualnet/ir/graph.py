@@ -14,8 +14,8 @@ import numpy as np
 from dualnet.errors import ModelError, blaming, describe_shape
 from dualnet.ir.constant import Constant
 from dualnet.ir.expr import F64, compute_dtype
-from dualnet.ir.sizes import Formula, first_seen
 from dualnet.ir.layout import DTYPE_NAMES
+from dualnet.ir.sizes import Formula, first_seen, largest
 
 Shape = tuple[int, ...]
 
@@ -88,7 +88,7 @@ class Op:
         return 1
 
     def flops(self, inputs: Sequence[Value], outputs: Sequence[Value]) -> int:
-        return 0 if self.moves_data else max(value.size for value in (*inputs, *outputs))
+        return 0 if self.moves_data else largest(*(value.size for value in (*inputs, *outputs)))
 
     @property
     def label(self) -> str:

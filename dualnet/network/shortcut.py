@@ -32,7 +32,9 @@ class Shortcut:
         if self.plan.general.retired:
             return None
         try:
-            outputs = self.plan.run([x if type(x := feeds[name]) is np.ndarray else unwrap(x) for name in self.inputs] + self.plan.tables)
+            outputs = self.plan.run(
+                [x if type(x := feeds[name]) is np.ndarray else unwrap(x) for name in self.inputs] + self.plan.tables
+            )
         except NoSignError:
             return None
         if self.overflow is not None:

@@ -13,13 +13,13 @@ from dualnet.errors import ModelError, blaming, describe_shape
 from dualnet.ir.constant import Constant
 from dualnet.ir.expr import F16, F32, Term, call, compute_dtype, convert, trace
 from dualnet.ir.graph import Node, Op, Type, Value, evaluate, infer, make_node
+from dualnet.ir.sizes import Formula, Symbolic, deferred, first_seen, is_free, pinned, same, whole
 from dualnet.limits import Limits
 from dualnet.ops.elementwise import Map
 from dualnet.ops.matmul import MatMul
 from dualnet.ops.movement import Broadcast, Concat, Gather, Pad, Reshape, Slice, Transpose, out_of_range
-from dualnet.ir.sizes import Formula, Symbolic, deferred, exact_quotient, first_seen, is_free, pinned, same, whole
-from dualnet.ops.shape_arithmetic import Elements, array_of, follow
 from dualnet.ops.reduction import Reduce
+from dualnet.ops.shape_arithmetic import Elements, array_of, follow
 
 _FOLD_AT_ONCE = 64
 """Constants of up to so many elements, which is to say shape arithmetic, are folded at once and the rest when read."""
@@ -124,7 +124,9 @@ class Builder:
         if is_free(arguments):
             return self._table_of(kind, deferred(_tabulate)(kind.dtype, function, *arguments))
         compute = partial(_tabulate, kind.dtype, function, *pinned(arguments))
-        return self.constant(Constant.derived((function.__module__, function.__qualname__, kind, arguments), [], *kind, compute))
+        return self.constant(
+            Constant.derived((function.__module__, function.__qualname__, kind, arguments), [], *kind, compute)
+        )
 
     def zeros(self, kind: Type) -> Value:
         return self.table(kind, np.zeros, *kind) if is_free(kind) else self.constant(np.zeros(*kind))
@@ -211,7 +213,9 @@ class Builder:
 
     def crop(self, x: Value, starts: Iterable[int], shape: Iterable[int], steps: Iterable[int] | None = None) -> Value:
         unit = (1,) * x.rank
-        op = Slice(tuple(map(whole, starts)), unit if steps is None else tuple(map(int, steps)), tuple(map(whole, shape)))
+        op = Slice(
+            tuple(map(whole, starts)), unit if steps is None else tuple(map(int, steps)), tuple(map(whole, shape))
+        )
         return x if same(op, Slice((0,) * x.rank, unit, x.shape)) else self.add(op, x)
 
     def narrow(self, x: Value, axis: int, start: int, count: int, step: int = 1) -> Value:
@@ -245,7 +249,9 @@ class Builder:
             picks = picks if from_end or picks.min(initial=0) >= 0 else picks % size
             steps = set(np.diff(picks).tolist()) or {1}
             if picks.size and len(steps) == 1 and 0 not in steps:  # evenly spaced indices are a view
-                return self.reshape(self.narrow(data, axis, picks[0] + size * bool(from_end), picks.size, *steps), shape)
+                return self.reshape(
+                    self.narrow(data, axis, picks[0] + size * bool(from_end), picks.size, *steps), shape
+                )
         return self.add(op, data, indices)
 
     def matmul(self, a: Value, b: Value) -> Value:

@@ -11,14 +11,15 @@ import numpy as np
 from dualnet.errors import ModelError, describe_shape
 from dualnet.ir.expr import Expr, trace
 from dualnet.ir.graph import Node, Op, Shape, Type, Value, infer
+from dualnet.ir.sizes import same
 
 
 def broadcast_shapes(shapes: Sequence[Shape]) -> Shape:
     result = max(shapes, key=len)
     for shape in shapes:
-        if shape != result and shape:
+        if shape and not same(shape, result):
             pairs = list(zip(result, (1,) * (len(result) - len(shape)) + shape, strict=True))
-            if any(a != b and 1 not in (a, b) for a, b in pairs):
+            if any(1 not in (a, b) and a != b for a, b in pairs):
                 raise ModelError(f"shapes {' and '.join(map(describe_shape, shapes))} do not broadcast")
             result = tuple(b if a == 1 else a for a, b in pairs)
     return result

@@ -33,7 +33,7 @@ class Reshape(ViewOp):
     shape: Shape
 
     def infer(self, x: Value) -> Type:
-        if min(self.shape, default=0) < 0 or math.prod(self.shape) != x.size:
+        if any(size < 0 for size in self.shape) or math.prod(self.shape) != x.size:
             raise ModelError(f"cannot reshape {describe_shape(x.shape)} into {describe_shape(self.shape)}")
         return Type(self.shape, x.dtype)
 
@@ -84,7 +84,7 @@ class Broadcast(ViewOp):
     shape: Shape
 
     def infer(self, x: Value) -> Type:
-        if min(self.shape, default=0) < 0 or broadcast_shapes([x.shape, self.shape]) != self.shape:
+        if any(size < 0 for size in self.shape) or broadcast_shapes([x.shape, self.shape]) != self.shape:
             raise ModelError(f"cannot broadcast {x} to {describe_shape(self.shape)}")
         return Type(self.shape, x.dtype)
 
@@ -121,7 +121,7 @@ class Pad(Op):
     moves_data = True
 
     def infer(self, x: Value) -> Type:
-        if not len(self.before) == len(self.after) == x.rank or min(self.before + self.after, default=0) < 0:
+        if not len(self.before) == len(self.after) == x.rank or any(n < 0 for n in self.before + self.after):
             raise ModelError(f"{x} needs {x.rank} pads of 0 or more a side, but got {self.before} and {self.after}")
         return Type(tuple(map(sum, zip(x.shape, self.before, self.after, strict=True))), x.dtype)
 

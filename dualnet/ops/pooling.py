@@ -35,7 +35,7 @@ class Pool(Op):
         self.window.validate(x.shape)
         if self.mode not in POOL_MODES or (self.mode != "max" and x.dtype.kind != "f"):
             raise ModelError(f"cannot pool {x.dtype} values in mode {self.mode!r}")
-        if len(self.size) != self.window.rank or min(self.size) < 0:
+        if len(self.size) != self.window.rank or any(count < 0 for count in self.size):
             raise ModelError(f"the output size must be {self.window.rank} numbers of 0 or more, but is {self.size}")
         return Type((*x.shape[:2], *self.size), x.dtype)
 
@@ -71,28 +71,26 @@ class Pool(Op):
 class Resample(Op):
     """Separable interpolation of (batch, features, y, x), to which every resize mode lowers.
 
-    The other inputs are constants of shape (output size, taps): int32 rows, their float32 weights, and the same for
+    The other inputs are tables of shape (output size, taps): int32 rows, their float32 weights, and the same for
     columns. `out[y, x] = sum(row_weights[y, i] * column_weights[x, j] * in[rows[y, i], columns[x, j]])`.
+    An index outside the image stands for the nearest one inside.
     """
 
     def infer(self, x: Value, rows: Value, row_weights: Value, columns: Value, column_weights: Value) -> Type:
         if x.rank != 4 or x.dtype.kind != "f":
             raise ModelError(f"resampling needs a float image of four axes, not {x}")
-        for indices, weights, size in ((rows, row_weights, x.shape[2]), (columns, column_weights, x.shape[3])):
-            tables = (
-                indices.rank == 2 and indices.shape == weights.shape and (indices.dtype, weights.dtype) == (I32, F32)
-            )
-            if not tables or indices.constant is None or weights.constant is None:
-                raise ModelError(f"resampling needs constant int32 and float32 tables, not {indices} and {weights}")
-            if indices.size and not 0 <= indices.constant.array().min() <= indices.constant.array().max() < size:
-                raise ModelError(f"a resampling index leaves the input {x}")
+        for indices, weights in ((rows, row_weights), (columns, column_weights)):
+            if indices.rank != 2 or indices.shape != weights.shape or (indices.dtype, weights.dtype) != (I32, F32):
+                raise ModelError(f"resampling needs int32 and float32 tables, not {indices} and {weights}")
+        if 0 in x.shape[2:] and rows.size and columns.size:
+            raise ModelError(f"cannot resample the empty image {x}")
         return Type((*x.shape[:2], rows.shape[0], columns.shape[0]), x.dtype)
 
     def reference(
         self, x: np.ndarray, rows: np.ndarray, row_weights: np.ndarray, columns: np.ndarray, column_weights: np.ndarray
     ) -> np.ndarray:
-        tall = (x.astype(F64)[:, :, rows] * row_weights[:, :, None]).sum(3)
-        return (tall[..., columns] * column_weights).sum(-1)
+        tall = (x.astype(F64).take(rows, 2, mode="clip") * row_weights[:, :, None]).sum(3)
+        return (tall.take(columns, 3, mode="clip") * column_weights).sum(-1)
 
     def terms(self, *inputs: Value) -> int:
         return inputs[1].shape[1] * inputs[3].shape[1]

@@ -40,7 +40,9 @@ def _by_reference(op: Op, inputs: Sequence[Elements], given: Sequence[Type], typ
 def _by_algebra(op: Op, inputs: Sequence[Elements], given: Sequence[Type], result: Type) -> Elements | None:
     everything = [number for elements in inputs for number in elements]
     ends = np.cumsum([len(elements) for elements in inputs])
-    places = [np.arange(end - len(x), end).reshape(kind.shape) for end, x, kind in zip(ends, inputs, given, strict=True)]
+    places = [
+        np.arange(end - len(x), end).reshape(kind.shape) for end, x, kind in zip(ends, inputs, given, strict=True)
+    ]
 
     def at(positions: Any) -> Elements:
         return tuple(everything[position] for position in np.ravel(positions))

@@ -11,6 +11,7 @@ import numpy as np
 
 from dualnet.errors import ModelError, describe_shape
 from dualnet.ir.graph import Shape
+from dualnet.ir.sizes import largest, smallest
 from dualnet.ops.movement import last_axes
 
 
@@ -37,9 +38,9 @@ class Window:
             raise ModelError(f"a window of {self.rank} axes does not suit an input of shape {describe_shape(shape)}")
         if any(len(field) != self.rank for field in (self.stride, self.dilation, self.before, self.after)):
             raise ModelError(f"strides, dilations and pads need {self.rank} entries each: {self}")
-        if min(self.size + self.stride + self.dilation) < 1 or min(self.before + self.after) < 0:
+        if smallest(*self.size, *self.stride, *self.dilation) < 1 or smallest(*self.before, *self.after) < 0:
             raise ModelError(f"sizes, strides and dilations must be positive, and pads 0 or more: {self}")
-        if max(self.span + self.stride + self.dilation + self.before + self.after) >= 1 << 30:
+        if largest(*self.span, *self.stride, *self.dilation, *self.before, *self.after) >= 1 << 30:
             raise ModelError(f"the window is too large for 32-bit coordinates: {self}")
 
     def positions(self, image: Shape) -> Shape:

@@ -11,6 +11,7 @@ import numpy as np
 from dualnet.backend.strides import dense_strides, reshape_strides
 from dualnet.ir.expr import F16
 from dualnet.ir.graph import Node, Value
+from dualnet.ir.sizes import is_free, same
 from dualnet.ops.convolution import Conv, ConvTranspose
 from dualnet.ops.elementwise import Map
 from dualnet.ops.matmul import MatMul
@@ -26,7 +27,7 @@ def hoist_over_view(b: Rewriter, node: Node) -> Value | None:
         return None
     result = node.output
     # Moving up to one operand's producer moves away from the others, so the goal must not depend on where `f` is.
-    ranks = {y: _appeal(b, y) for y in node.inputs if y.shape == result.shape}
+    ranks = {y: _appeal(b, y) for y in node.inputs if same(y.shape, result.shape)}
     best = [y for y, rank in ranks.items() if rank and rank == max(ranks.values())]
     if not best or not all(isinstance(y.op, Transpose | Reshape) for y in best):
         return None
@@ -35,7 +36,7 @@ def hoist_over_view(b: Rewriter, node: Node) -> Value | None:
     op, (x,) = view.op, view.inputs
     if isinstance(op, Transpose):
         moved = [y if y.size == 1 and y.rank <= x.rank else b.with_rank(y, x.rank) for y in node.inputs]
-        moved = [y if y.size == 1 and y.shape != result.shape else b.transpose(y, op.inverse) for y in moved]
+        moved = [y if y.size == 1 and not same(y.shape, result.shape) else b.transpose(y, op.inverse) for y in moved]
         return b.transpose(b.add(node.op, *moved), op.order)
     operands = [_repeated_to_suit(b, y, result, x) for y in node.inputs]
     shapes = [_shape_before_reshape(y, result, x) for y in operands]
@@ -71,7 +72,7 @@ def _repeated_to_suit(b: Rewriter, operand: Value, after: Value, before: Value) 
         return operand
     own = (1,) * (after.rank - operand.rank) + operand.shape
     shapes = ((*own[:i], *after.shape[i:j], *own[j:]) for i, j in combinations(range(after.rank + 1), 2))
-    for shape in sorted(shapes, key=math.prod):
+    for shape in sorted((shape for shape in shapes if not is_free(shape)), key=math.prod):
         if math.prod(shape) <= _MOST_REPEATED and _shape_before_reshape(Value(shape, operand.dtype), after, before):
             return b.broadcast(operand, shape)
     return operand

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 
 from dualnet.ir.expr import Tape, Term
 from dualnet.ir.graph import Graph, Node, Value
+from dualnet.ir.sizes import same
 from dualnet.ops.elementwise import Fused, Map
 from dualnet.passes.rewrite import number, sources_of
 
@@ -41,7 +42,7 @@ def fuse(graph: Graph, takes_epilogue: Callable[[Node], bool]) -> None:
     for node in reversed(graph.nodes):
         destinations = readers[node.output]
         group = next(iter(destinations)) if len(destinations) == len(node.outputs) == 1 else None
-        if group and group.result.shape != node.output.shape:
+        if group and not same(group.result.shape, node.output.shape):
             group = None
         if isinstance(node.op, Map):
             if not (group and group.admit(node, node.op)):

@@ -6,6 +6,7 @@ A classifier that reads only a transformer's first token is the common case.
 from __future__ import annotations
 
 from dualnet.ir.graph import Node, Value
+from dualnet.ir.sizes import same, typical
 from dualnet.ops.elementwise import Map
 from dualnet.ops.matmul import MatMul
 from dualnet.ops.movement import Slice
@@ -15,12 +16,14 @@ from dualnet.passes.rewrite import Rewriter
 
 def slice_early(b: Rewriter, node: Node) -> Value | None:
     cut, whole = node.op, node.inputs[0]
-    if not isinstance(cut, Slice) or not whole.node or b.uses[whole] != 1 or 2 * node.output.size > whole.size:
+    if not isinstance(cut, Slice) or not whole.node or b.uses[whole] != 1:
+        return None
+    if typical(2 * node.output.size - whole.size) > 0:
         return None
     op, inputs = whole.node.op, whole.node.inputs
 
     def keeps(axis: int) -> bool:
-        return (cut.starts[axis], cut.steps[axis], cut.shape[axis]) == (0, 1, whole.shape[axis])
+        return same((cut.starts[axis], cut.steps[axis], cut.shape[axis]), (0, 1, whole.shape[axis]))
 
     def part(x: Value, but: int | None = None) -> Value:
         """The same slice of an operand, which may broadcast. The axis `but`, counted from the end, stays whole."""

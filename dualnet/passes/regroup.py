@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 
 from dualnet.ir.graph import Node, Value
+from dualnet.ir.sizes import same
 from dualnet.ops.matmul import MatMul
 from dualnet.ops.movement import Reshape, Transpose
 from dualnet.passes.rewrite import Rewriter, with_constant
@@ -22,10 +23,10 @@ def split_before_transpose(b: Rewriter, node: Node) -> Value | None:
     axes = list(range(node.output.rank))
     for size in moved.shape:
         pieces.append([])
-        while axes and math.prod(node.output.shape[axis] for axis in pieces[-1]) < size:
+        while not same(math.prod(node.output.shape[axis] for axis in pieces[-1]), size):
+            if not axes:
+                return None
             pieces[-1].append(axes.pop(0))
-        if math.prod(node.output.shape[axis] for axis in pieces[-1]) != size:
-            return None
     order = [axis for source in transpose.inverse for axis in pieces[source]] + axes
     split = b.reshape(merged, [node.output.shape[axis] for axis in order])
     return b.transpose(split, Transpose(tuple(order)).inverse)
@@ -37,12 +38,12 @@ def keep_rows_apart(b: Rewriter, node: Node) -> Value | None:
     if not isinstance(node.op, Reshape) or flat.rank != 2 or node.output.rank <= 2 or b.uses[flat] != 1:
         return None
     product, *bias = with_constant(flat, "add") or (flat,)
-    if not product.node or product.op != MatMul() or b.uses[product] != 1 or product.shape != flat.shape:
+    if not product.node or product.op != MatMul() or b.uses[product] != 1 or not same(product.shape, flat.shape):
         return None
     x, weights = product.node.inputs
     if (
         not isinstance(x.op, Reshape)
-        or node.output.shape[-1] != flat.shape[1]
+        or not same(node.output.shape[-1], flat.shape[1])
         or any(c.size != c.shape[-1] for c in bias if c.rank)
     ):
         return None

@@ -8,6 +8,7 @@ import numpy as np
 
 from dualnet.errors import UnsupportedError
 from dualnet.ir.graph import Graph, Node, Value
+from dualnet.ir.sizes import same
 from dualnet.limits import Limits
 from dualnet.ops.builder import Builder
 from dualnet.ops.elementwise import Map, copy_op
@@ -134,7 +135,7 @@ def with_constant(value: Value, op: str) -> tuple[Value, Value] | None:
 def with_factor(value: Value) -> tuple[Value, float] | None:
     """`(x, f)` if the value is `x` times a moderate number `f`, whether spelled as a product or as a quotient."""
     for name in ("mul", "div"):
-        if (pair := with_constant(value, name)) and pair[0].shape == value.shape and (amount := number(pair[1])):
+        if (pair := with_constant(value, name)) and same(pair[0].shape, value.shape) and (amount := number(pair[1])):
             return (pair[0], amount if name == "mul" else 1 / amount) if 1 / MODERATE < abs(amount) < MODERATE else None
     return None
 

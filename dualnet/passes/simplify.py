@@ -10,6 +10,7 @@ import numpy as np
 
 from dualnet.ir.expr import call, convert
 from dualnet.ir.graph import Node, Value
+from dualnet.ir.sizes import identity, same
 from dualnet.ops.convolution import Conv
 from dualnet.ops.elementwise import Map, broadcast_shapes
 from dualnet.ops.matmul import MatMul
@@ -26,8 +27,8 @@ def merge_repeats() -> Rule:
     def rule(b: Rewriter, node: Node) -> list[Value] | None:
         key = (type(node.op), *[x.constant.key if x.constant else x for x in node.inputs])
         first = seen.setdefault(key, node)
-        if first is not node and first.op != node.op:  # hashing an op is slow, so do it only on a collision
-            first = seen.setdefault((node.op, key), node)
+        if first is not node and not same(first.op, node.op):  # hashing an op is slow, so do it only on a collision
+            first = seen.setdefault((identity(node.op), key), node)
         return list(first.outputs) if first is not node and any(b.uses[x] for x in first.outputs) else None
 
     return rule
@@ -47,7 +48,7 @@ def simplify_arithmetic(b: Rewriter, node: Node) -> Value | None:
     if name not in _NEUTRAL or not (pair := with_constant(result, name)):
         return None
     x, amount = pair[0], number(pair[1])
-    if (x.shape, x.dtype) != (result.shape, result.dtype):
+    if x.dtype != result.dtype or not same(x.shape, result.shape):
         return None
     if amount == _NEUTRAL[name]:
         return x

@@ -2,24 +2,22 @@
 
 from __future__ import annotations
 
+import copy
 import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from dualnet.backend import Backend, Executable, Kernel, KernelFailure
-from dualnet.ir.graph import Graph, Node, Value
+from dualnet.ir.constant import Constant
+from dualnet.ir.graph import Graph, Node, Type, Value
+from dualnet.ir.resolving import Resolver
+from dualnet.ir.sizes import Binding, Scope, evaluator, holds_symbols, identity, largest
 from dualnet.ir.tensor import AnyArray
 from dualnet.ops.movement import ViewOp
 from dualnet.passes import pipeline
 from dualnet.planning.dump import dump
 from dualnet.planning.selection import Choice, Selector
 from dualnet.planning.snapshot import Snapshot
-import copy
-from dataclasses import replace
-from dualnet.ir.graph import Type
-from dualnet.ir.constant import Constant
-from dualnet.ir.resolving import Resolver
-from dualnet.ir.sizes import Binding, Scope, evaluator, holds_symbols, identity, largest
 from dualnet.support.locks import cached_property
 
 _dump_numbers = itertools.count()
@@ -142,7 +140,8 @@ class _Case(Plan):
         return graph, traced, {resolver.node(node): choice for node, choice in general.choices.items()}, stages
 
     graph, traced, choices, stages = (  # type: ignore[assignment]
-        property(lambda self, index=index: self._resolved[index]) for index in range(4)  # type: ignore[misc]
+        property(lambda self, index=index: self._resolved[index])
+        for index in range(4)  # type: ignore[misc]
     )
 
 

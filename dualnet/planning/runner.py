@@ -3,24 +3,21 @@
 from __future__ import annotations
 
 import contextlib
-from collections import OrderedDict
 from collections.abc import Hashable, Sequence
-from dataclasses import dataclass
 from functools import partial
 from typing import Any
 from weakref import WeakValueDictionary
 
 from dualnet.backend import KernelFailure
 from dualnet.errors import blaming
-from dualnet.ir.constant import Constant
 from dualnet.ir.program import RANDOM_STATE, Control, Host, Program, Statement, fetch
+from dualnet.ir.sizes import Binding, Formula
 from dualnet.ir.tensor import AnyArray
 from dualnet.ops.binary import NoSignError
 from dualnet.planning.plan import Plan
+from dualnet.planning.segments import Remainder, Segment
 from dualnet.planning.selection import Selector
 from dualnet.planning.tracing import FreeAxes, Live, pick, trace_program
-from dualnet.planning.segments import Remainder, Segment
-from dualnet.ir.sizes import Binding, Formula
 from dualnet.support.locks import fork_safe_lock
 
 

@@ -7,12 +7,12 @@ from dataclasses import dataclass, replace
 from dualnet.backend import Backend, Kernel, KernelFailure, Refusal
 from dualnet.backend.discovery import open_backend
 from dualnet.errors import BackendError, InputError, UnsupportedError
+from dualnet.ir.constant import WeightStore
 from dualnet.ir.graph import Graph, Node, Value
 from dualnet.ops.decompositions import decompose
 from dualnet.ops.movement import is_structural
 from dualnet.options import Options
 from dualnet.passes.rewrite import Rewriter, rewrite
-from dualnet.ir.constant import WeightStore
 from dualnet.planning.tuning import Tuner
 
 

@@ -12,12 +12,12 @@ from dualnet.errors import DualnetError, ModelError, UnsupportedError
 from dualnet.ir.constant import Constant
 from dualnet.ir.graph import Graph, Node, Type, Value
 from dualnet.ir.program import Block, Branch, Inline, Lower, Program, Statement, fetch, needed, rename
+from dualnet.ir.sizes import Scope, deferred, is_free, pinned
+from dualnet.ir.sizes.numbers import TYPICAL_SIZE
+from dualnet.ir.sizes.scope import LEAST_FREE
 from dualnet.ir.tensor import on_host
 from dualnet.limits import Limits
 from dualnet.ops.builder import Builder, is_small
-from dualnet.ir.sizes import Formula, Scope, deferred, is_free, pinned
-from dualnet.ir.sizes.scope import LEAST_FREE
-from dualnet.errors import blaming
 from dualnet.ops.shape_arithmetic import Elements
 
 Live = Mapping[str, Any]
@@ -27,6 +27,7 @@ Slot = tuple[str, int | None]
 FreeAxes = Collection[int]
 
 _MOST_NODES_FOLLOWED = 32
+_TYPICAL_BATCH = 8
 
 
 class NotFed(Exception):
@@ -101,7 +102,8 @@ class _Tracer(Builder):
     def _free_shape(self, slot: Slot, shape: tuple[int, ...]) -> tuple[int, ...]:
         sizes = list(shape)
         for axis in free_axes(self._free, slot[0], shape):
-            sizes[axis] = self.scope.free_size(shape[axis])
+            is_batch = axis == 0 and len(shape) > 1
+            sizes[axis] = self.scope.free_size(shape[axis], _TYPICAL_BATCH if is_batch else TYPICAL_SIZE)
             self.found_at.append((slot, axis))
         return tuple(sizes)
 

@@ -11,6 +11,7 @@ from typing import Any
 import llvmlite
 import llvmlite.binding as llvm
 
+from dualnet.ir.sizes import pinned
 from dualnet.support import cache as disk
 from dualnet.support.locks import aside, fork_proof_lock, importing
 from dualnet_cpu.codegen.emitter import Emitter
@@ -33,7 +34,7 @@ class Native:
     def address(self, *parameters: Hashable) -> int:
         """Each parameter needs a `repr` that tells it from every other."""
         if parameters not in self.addresses:
-            next(aside([partial(self._load_once, parameters)]))  # Ctrl-C would leave llvmlite's lock closed
+            next(aside([partial(self._load_once, pinned(parameters))]))  # Ctrl-C would leave llvmlite's lock closed
         return self.addresses[parameters]
 
     def optimised(self, target: Target, name: str, parameters: tuple[Any, ...]) -> llvm.ModuleRef:

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 
 from dualnet.backend.strides import order_of
 from dualnet.ir.graph import Node
+from dualnet.ir.sizes import deferred, typical
 from dualnet.ops.elementwise import Map
 from dualnet.schedule import Task
 from dualnet.support.integers import ceil_div
@@ -31,6 +32,7 @@ def map_block(e: Emitter, form: Form) -> None:
                     cursor.store(column, cursor.finish(column, [], lanes, mask), mask)
 
 
+@deferred
 def _cycles_per_element(loop: Loop, lanes: int) -> float:
     """With this loop along the lanes. A partial vector is slow, and so is a strided store, more than a load."""
     count, strides = loop
@@ -45,7 +47,7 @@ def elementwise(node: Node, machine: Machine) -> Iterator[CpuKernel]:
         (output,), lanes = task.outputs, machine.target.vector_bytes // 4
         tensors = [output, *(view.broadcast(output.shape) for view in task.inputs)]
         rows = loops(tensors, order_of(output.strides)) or [(1, (0,) * len(tensors))]
-        best = min(reversed(range(len(rows))), key=lambda index: _cycles_per_element(rows[index], lanes))
+        best = min(reversed(range(len(rows))), key=lambda index: _cycles_per_element(typical(rows[index]), lanes))
         columns = rows.pop(best)
         sink = make_sink(tensors, node.op.expr, len(task.inputs), rows, columns)
         cycles = node.output.size * (sink.form.cost / lanes + _cycles_per_element(columns, lanes)) / 2

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
+from functools import partial
 from typing import Any, NamedTuple
 
 from dualnet.backend.strides import Arrangement
@@ -59,7 +60,7 @@ def gather(node: Node, machine: Machine) -> Iterator[CpuKernel]:
         jobs = job_count(machine, slices * (6 + slice_bytes / 8), slices)
         source, picks, target = *task.inputs, *task.outputs
         record = _Gather(source, picks, target, indices.dtype.itemsize, indices.size, size, slice_bytes, slices, jobs)
-        return [Launch(gather_job, record, jobs, error=lambda: out_of_range(size))]
+        return [Launch(gather_job, record, jobs, error=partial(out_of_range, size))]
 
     if indices.dtype.itemsize >= 4 and data.dtype == node.output.dtype:
         dense = [Arrangement.dense(value.rank) for value in (data, indices, node.output)]

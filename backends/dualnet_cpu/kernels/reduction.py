@@ -13,6 +13,7 @@ import numpy as np
 from dualnet.backend.strides import order_of
 from dualnet.ir.expr import F32, F64, I64, compute_dtype
 from dualnet.ir.graph import Node
+from dualnet.ir.sizes import typical
 from dualnet.ops.elementwise import unfuse
 from dualnet.ops.pooling import lowest
 from dualnet.ops.reduction import ArgReduce, AxisOp, Normalize, Reduce, Softmax
@@ -143,7 +144,7 @@ def _launches(machine: Machine, op: AxisOp, mode: str, task: Task) -> list[Launc
     operands, tensors = len(tensors) - 1, [*tensors, x]
     line = x.shape[op.axis], tuple(view.strides[op.axis] for view in tensors)
     others = loops(tensors, [axis for axis in order_of(x.strides) if axis != op.axis], x.shape)
-    along = not others or line[1][-1] in (0, 1) or (others[-1][1][-1] != 1 and line[0] >= others[-1][0])
+    along = not others or line[1][-1] in (0, 1) or (others[-1][1][-1] != 1 and typical(line[0] - others[-1][0]) >= 0)
     if along:
         sink = make_sink(tensors, expr, operands, others, line)
         rows, columns = sink.rows, 1

@@ -30,6 +30,7 @@ class _Axis(NamedTuple):
     positions: Any
     taps: Any
     stride: Any
+    last: Any
 
 
 class _Resample(NamedTuple):
@@ -50,7 +51,8 @@ def resample_lines(e: Emitter, dtype: np.dtype, lanes: int, known_taps: tuple[in
 
     def tap(axis: _Axis, position: Vec, number: Vec | int) -> tuple[Vec, Vec]:
         at = (position * axis.taps + number) * 4
-        return e.load(axis.indices + at, I32).cast(I64) * axis.stride, e.load(axis.weights + at, F32).cast(computed)
+        index = e.min(e.max(e.load(axis.indices + at, I32).cast(I64), 0), axis.last)
+        return index * axis.stride, e.load(axis.weights + at, F32).cast(computed)
 
     def taps(axis: _Axis, position: Vec, known: int) -> Any:
         """Known taps are read now, outside the loop over channels."""
@@ -81,8 +83,8 @@ def resample(node: Node, machine: Machine) -> Iterator[CpuKernel]:
 def _launches(machine: Machine, task: Task) -> list[Launch]:
     (x, rows, row_weights, columns, column_weights, *_), (output,) = task.inputs, task.outputs
     (batch, channels, height, width), size = output.shape, x.dtype.itemsize
-    down = _Axis(rows, row_weights, height, rows.shape[1], x.strides[2] * size)
-    across = _Axis(columns, column_weights, width, columns.shape[1], x.strides[3] * size)
+    down = _Axis(rows, row_weights, height, rows.shape[1], x.strides[2] * size, x.shape[2] - 1)
+    across = _Axis(columns, column_weights, width, columns.shape[1], x.strides[3] * size, x.shape[3] - 1)
     lanes, sink = fitting_lanes(channels, machine.target.lanes(compute_dtype(x.dtype))), sink_of(task, (0, 2, 3), 1)
     known_taps = tuple(axis.taps * (axis.taps <= _MOST_UNROLLED) for axis in (down, across))
     record = _Resample(sink.words, x, x.strides[0] * size, channels, down, across)

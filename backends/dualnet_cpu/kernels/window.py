@@ -12,6 +12,7 @@ import numpy as np
 from dualnet.backend.strides import CHANNELS_LAST, Arrangement
 from dualnet.ir.expr import BOOL, I64, compute_dtype
 from dualnet.ir.graph import Node
+from dualnet.ir.sizes import deferred, is_free, smallest
 from dualnet.ops.convolution import Conv
 from dualnet.ops.elementwise import unfuse
 from dualnet.ops.pooling import Pool, lowest
@@ -178,7 +179,11 @@ def windows(node: Node, machine: Machine) -> Iterator[CpuKernel]:
     name = "depthwise" if isinstance(op, Conv) else "pool"
     reads = [CHANNELS_LAST, Arrangement(((1,), (2,), (3,), (0,)))][: 1 + len(weights)]
     window = op.window
-    unrolls = window.size[1] <= _WIDEST_UNROLLED and max(window.stride[1], window.dilation[1]) <= 64
+    unrolls = (
+        not is_free(window.size[1])
+        and window.size[1] <= _WIDEST_UNROLLED
+        and max(window.stride[1], window.dilation[1]) <= 64
+    )
     for unrolled in (True, False) if unrolls else (False,):
         launches, lines = partial(_launches, machine, op, unrolled), partial(_lines, machine, op, unrolled)
         variant = f"{name}_{window.size[1]}_taps" if unrolled else f"{name}_any"
@@ -188,9 +193,14 @@ def windows(node: Node, machine: Machine) -> Iterator[CpuKernel]:
 def _launches(machine: Machine, op: Conv | Pool, unrolled: bool, task: Task) -> list[Launch]:
     batch, channels, height, width = task.outputs[0].shape
     work = _lines(machine, op, unrolled, task, height)
-    taps = math.prod(map(min, op.window.size, task.inputs[0].shape[2:]))
+    taps = math.prod(map(smallest, op.window.size, task.inputs[0].shape[2:]))
     cycles = batch * height * width * ceil_div(4 * channels, machine.target.vector_bytes) * (taps + 3)
     return [sweep(machine, work.function, work.arguments, batch * height, channels, cycles, work.scratch)]
+
+
+@deferred
+def _cells(op: Pool, axis: int, size: int) -> np.ndarray:
+    return np.concatenate([op.cells(axis, size), np.zeros(_PIXELS, np.int64)])
 
 
 def _lines(machine: Machine, op: Conv | Pool, unrolled: bool, task: Task, most: int) -> Lines:
@@ -206,7 +216,7 @@ def _lines(machine: Machine, op: Conv | Pool, unrolled: bool, task: Task, most: 
         weight_stride = weights.strides[2 + axis] * weights.dtype.itemsize if weights else 0
         cells = None
         if isinstance(op, Pool) and mode == "average":
-            cells = np.pad(op.cells(axis, x.shape[2 + axis]), (0, _PIXELS)).astype(np.int64)
+            cells = _cells(op, axis, x.shape[2 + axis])
         extent = x.shape[2 + axis], x.strides[2 + axis] * size, output.shape[2 + axis]
         return _Axis._make((*extent, *geometry, weight_stride, cells))
 
@@ -218,5 +228,5 @@ def _lines(machine: Machine, op: Conv | Pool, unrolled: bool, task: Task, most: 
     else:
         address = wide_windows.address(kind, sink.form)
     return Lines(
-        address, record, min(window.size[0], x.shape[2]) * 8 * round_up(_PIXELS * window.size[1], 8) * unrolled
+        address, record, smallest(window.size[0], x.shape[2]) * 8 * round_up(_PIXELS * window.size[1], 8) * unrolled
     )

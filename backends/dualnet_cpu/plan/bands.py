@@ -6,11 +6,14 @@ two shifts, which move the lines that it reads and writes from their place in th
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator, Sequence
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 from dualnet.backend.strides import View, dense_strides
-from dualnet.ir.graph import Graph, Node, Value
+from dualnet.ir.graph import Graph, Node, Shape, Value
+from dualnet.ir.sizes import deferred, largest, same, smallest, typical
 from dualnet.ops.convolution import Conv
 from dualnet.ops.elementwise import unfuse
 from dualnet.ops.pooling import Pool
@@ -133,16 +136,27 @@ def _links(tasks: Sequence[Task], index: int, machine: Machine) -> bool:
         return False
     (image,), (source, *others) = pair[0].outputs, pair[1].inputs
     buffer = image.buffer
-    private = buffer.role == "arena" and (buffer.first, buffer.last) == (index, index + 1) and source == image
+    private = buffer.role == "arena" and (buffer.first, buffer.last) == (index, index + 1) and same(source, image)
     if not private or any(view.buffer is buffer for view in (*others, *pair[1].outputs)):
         return False
-    batch, _, height, _ = pair[1].outputs[0].shape
     return (
-        image.strides == dense_strides(image.shape, (0, 2, 3, 1))
-        and buffer.nbytes > machine.threads * machine.l2_bytes // 2
-        and batch * height >= _FEWEST_LINES_A_THREAD * machine.threads
+        same(image.strides, dense_strides(image.shape, (0, 2, 3, 1)))
+        and _link_pays(machine, *typical((buffer.nbytes, pair[1].outputs[0].shape)))
         and all(sum(x.nbytes for x in task.node.inputs if x.constant) <= machine.l2_bytes // 4 for task in pair)
     )
+
+
+@deferred
+def _link_pays(machine: Machine, inner_bytes: int, result: Shape) -> bool:
+    batch, _, height, _ = result
+    is_large = inner_bytes > machine.threads * machine.l2_bytes // 2
+    return is_large and batch * height >= _FEWEST_LINES_A_THREAD * machine.threads
+
+
+def chain_pays(tasks: Sequence[Task], machine: Machine) -> int:
+    """1 for a chain of fixed sizes. One of free sizes was found at typical ones, and this is 0 for smaller requests."""
+    images = [task.outputs[0] for task in tasks]
+    return math.prod(_link_pays(machine, inner.buffer.nbytes, result.shape) for inner, result in pairwise(images))
 
 
 def find_chains(tasks: Sequence[Task], machine: Machine) -> Iterator[range]:
@@ -168,27 +182,32 @@ def _lines_at_once(windows: Sequence[Window], turn_lines: int) -> list[int]:
     return lines
 
 
+@deferred
+def _turn_lines(machine: Machine, windows: Sequence[Window], line_bytes: Sequence[int], result: Shape) -> int:
+    def held_bytes(turn_lines: int) -> int:
+        return sum(n * nbytes for n, nbytes in zip(_lines_at_once(windows, turn_lines), line_bytes, strict=False))
+
+    batch, _, height, width = result
+    fewest, most = ceil_div(_FEWEST_PIXELS, width), min(ceil_div(batch * height, 4 * machine.threads), height)
+    room, each = machine.l2_bytes * _WINDOWS_SHARE - held_bytes(0), held_bytes(1) - held_bytes(0)
+    return max(fewest, min(most, int(room // each)))
+
+
 def chain_launch(tasks: Sequence[Task], machine: Machine) -> Launch:
     windows = [window for task in tasks if (window := _window(task.node))]
     outputs = [task.outputs[0] for task in tasks]
-    batch, _, height, width = outputs[-1].shape
-
-    def held_bytes(turn_lines: int) -> int:
-        return sum(n * _line_bytes(x) for n, x in zip(_lines_at_once(windows, turn_lines), outputs[:-1], strict=False))
-
-    turn_lines, most = ceil_div(_FEWEST_PIXELS, width), ceil_div(batch * height, 4 * machine.threads)
-    while turn_lines < min(most, height) and held_bytes(turn_lines + 1) <= machine.l2_bytes * _WINDOWS_SHARE:
-        turn_lines += 1
+    batch, _, height, _ = outputs[-1].shape
+    turn_lines = _turn_lines(machine, windows, [_line_bytes(x) for x in outputs[:-1]], outputs[-1].shape)
     layers: list[Any] = []
     end, scratch = round_up(CACHE_LINE + len(tasks) * _NOTES_BYTES, CACHE_LINE), 0
     for task, window, output, lines in zip(tasks, windows, outputs, _lines_at_once(windows, turn_lines), strict=True):
         assert isinstance(task.kernel, CpuKernel) and task.kernel.lines
-        lines = min(lines, output.shape[2])
+        lines = smallest(lines, output.shape[2])
         work, geometry = task.kernel.lines(task, lines), (window.stride[0], window.span[0], window.before[0])
         sizes = output.shape[1], output.shape[2], _line_bytes(output)
         layers += _Layer(work.function, work.arguments, output, *sizes, end, lines, *geometry)
         end += round_up(lines * _line_bytes(output), CACHE_LINE) * (task is not tasks[-1])
-        scratch = max(scratch, work.scratch)
+        scratch = largest(scratch, work.scratch)
     turns = batch * ceil_div(height, turn_lines)
     flops = sum(task.node.op.flops(task.node.inputs, task.node.outputs) for task in tasks)
     jobs = job_count(machine, flops / machine.target.vector_bytes, turns)

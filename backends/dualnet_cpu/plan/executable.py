@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import ctypes
 import itertools
 import time
@@ -14,17 +15,18 @@ from dualnet.backend import Executable, Observation
 from dualnet.backend.strides import View
 from dualnet.errors import BackendError
 from dualnet.ir.graph import Graph
+from dualnet.ir.sizes import Binding, evaluator, holds_symbols, largest, pinned, same
 from dualnet.ir.tensor import AnyArray
 from dualnet.memory import assign_offsets
 from dualnet.schedule import Schedule
 from dualnet.support.progress import progress
 from dualnet_cpu.host.allocation import CACHE_LINE
 from dualnet_cpu.kernels.common.launch import MAX_JOBS, CpuKernel, HostLaunch, Launch, Machine
-from dualnet_cpu.plan.bands import chain_launch, find_chains
+from dualnet_cpu.plan.bands import chain_launch, chain_pays, find_chains
 from dualnet_cpu.plan.linker import FIRST_TENSOR, Linker
 from dualnet_cpu.plan.workspace import Needs, Workspace, Workspaces
 from dualnet_cpu.threads import loops
-from dualnet_cpu.threads.loops import CANCEL, PAUSED, RESUME, START, Leg
+from dualnet_cpu.threads.loops import CANCEL, PAUSED, RESUME, START, Leg, Step
 from dualnet_cpu.threads.team import TEAM, callable_from_python
 
 
@@ -39,8 +41,6 @@ class _Part(NamedTuple):
 class CpuExecutable(Executable):
     def __init__(self, graph: Graph, schedule: Schedule, machine: Machine, workspaces: Workspaces) -> None:
         self._machine, self._workspaces, self._tasks = machine, workspaces, schedule.tasks
-        self._inputs = [(value.shape, value.dtype) for value in graph.inputs]
-        self._outputs = [(value.shape, value.dtype) for value in graph.outputs]
         self.steps = [(task.node, task.kernel) for task in schedule.tasks]
         chains = {chain.start: chain for chain in find_chains(schedule.tasks, machine)}
         self.arena_bytes = sum(assign_offsets(schedule.arena_buffers, CACHE_LINE))
@@ -53,53 +53,77 @@ class CpuExecutable(Executable):
             self._launches += launches
             self._owners += [index] * len(launches)
         self._stepwise = range(len(self._launches))
-        shipped = self._add_banded(chains) if chains else self._stepwise
+        self._shipped = self._add_banded(chains) if chains else self._stepwise
+        scratch_bytes = largest(0, *(launch.scratch for launch in self._launches if isinstance(launch, Launch)))
         self._link()
-        native = [launch for launch in self._launches if isinstance(launch, Launch)]
-        self._seats = min(machine.threads, max((launch.jobs for launch in native), default=1))
-        scratch_bytes = max((launch.scratch for launch in native), default=0)
-        bases = FIRST_TENSOR + len(graph.inputs) + len(graph.outputs)
-        self._needs = Needs(self.arena_bytes, scratch_bytes, len(self._template), bases)
-        self._parts = self._cut(shipped)
+        ports = [[(value.shape, value.dtype) for value in side] for side in (graph.inputs, graph.outputs)]
+        self._measure = evaluator([*ports, self.arena_bytes, scratch_bytes])
         self._lead = callable_from_python(loops.lead)
-        TEAM.provide(workspaces.owner, self._seats - 1)
+        if not self._template.free_places.size and not holds_symbols([*ports, self.arena_bytes, scratch_bytes]):
+            self._bind(Binding(()))
+
+    def at(self, binding: Binding) -> Executable:
+        bound = copy.copy(self)
+        bound._bind(binding)
+        return bound
+
+    def _bind(self, binding: Binding) -> None:
+        self._binding = binding
+        self._inputs, self._outputs, self.arena_bytes, scratch_bytes = self._measure(binding)
+        self._words, self._arrays = self._template.fill(binding)
+        steps = self._words[self._table // 8 :].reshape(-1, len(Step._fields))
+        jobs = steps[:, Step._fields.index("jobs")]
+        np.cumsum(jobs, out=steps[:, Step._fields.index("end")])
+        assert jobs.max(initial=0) <= MAX_JOBS
+        self._seats = min(self._machine.threads, int(jobs.max(initial=1)))
+        bases = FIRST_TENSOR + len(self._inputs) + len(self._outputs)
+        self._needs = Needs(self.arena_bytes, scratch_bytes, len(self._words), bases)
+        self._parts = self._cut(self._shipped)
+        TEAM.provide(self._workspaces.owner, self._seats - 1)
 
     def _add_banded(self, chains: Mapping[int, range]) -> range:
         """List the launches again, with one for each chain. `profile` and `observe` go on using the first list."""
-        chained = {index for chain in chains.values() for index in chain}
+        chain_of = {index: chain for chain in chains.values() for index in chain}
+        banded = {
+            chain: chain_pays([self._tasks[index] for index in chain], self._machine) for chain in chains.values()
+        }
         for launch, owner in list(zip(self._launches, self._owners, strict=True)):
-            if owner in chains or owner not in chained:
-                tasks = [self._tasks[index] for index in chains.get(owner, ())]
-                self._launches.append(chain_launch(tasks, self._machine) if tasks else launch)
-                self._owners.append(owner)
+            ways = [(launch, 1 - banded[chain_of[owner]] if owner in chain_of else 1)]
+            if owner in chains:
+                tasks = [self._tasks[index] for index in chains[owner]]
+                ways.append((chain_launch(tasks, self._machine), banded[chains[owner]]))
+            for way, taken in ways:  # a request's sizes take one way, and leave the other without jobs
+                if not same(taken, 0):
+                    self._launches.append(way._replace(jobs=way.jobs * taken) if isinstance(way, Launch) else way)
+                    self._owners.append(owner)
         return range(len(self._stepwise), len(self._launches))
 
     def _link(self) -> None:
-        linker, end = self._linker, 0
         table: list[Any] = []
         for launch, owner in zip(self._launches, self._owners, strict=True):
             if isinstance(launch, Launch):
-                assert 0 < launch.jobs <= MAX_JOBS
-                end += launch.jobs
-                table += [launch.loop.address(), launch.arguments, launch.jobs, end]
+                table += [launch.loop.address(), launch.arguments, launch.jobs, 0]
             else:
-                table += [0, 0, 0, end]
+                table += [0, 0, 0, 0]
+                node = self._tasks[owner].node
+                pinned((node.op, [value.shape for value in node.inputs + node.outputs]))  # its function may hold them
                 for view in self._tasks[owner].inputs:
-                    linker.resolve(view)  # keeps its constants
-        self._table = linker.add(table)
-        self._template, self._slots = linker.finish()
+                    self._linker.resolve(view)  # keeps its constants
+        self._table = self._linker.add(table)
+        self._template, self._slots = self._linker.finish()
         self._launches = [x._replace(arguments=()) if isinstance(x, Launch) else x for x in self._launches]
+        self._in_python = [number for number, x in enumerate(self._launches) if not isinstance(x, Launch)]
 
-    def _cut(self, numbers: Sequence[int]) -> list[_Part]:
-        parts = []
-        words = self._template.ctypes.data, self._slots.ctypes.data, len(self._template), self._table
-        for native, group in itertools.groupby(numbers, lambda number: isinstance(self._launches[number], Launch)):
-            members = list(group)
-            if native:
-                leg = np.array(Leg(*words, members[0], members[-1] + 1, self._seats), np.int64)
-                parts.append(_Part(members[0], leg, leg.ctypes.data))
-            else:
-                parts += [_Part(number, None, 0) for number in members]
+    def _cut(self, numbers: range) -> list[_Part]:
+        parts, first = [], numbers.start
+        words = self._words.ctypes.data, self._slots.ctypes.data, len(self._words), self._table
+        for stop in [*(number for number in self._in_python if number in numbers), numbers.stop]:
+            if first < stop:
+                leg = np.array(Leg(*words, first, stop, self._seats), np.int64)
+                parts.append(_Part(first, leg, leg.ctypes.data))
+            if stop < numbers.stop:
+                parts.append(_Part(stop, None, 0))
+            first = stop + 1
         return parts
 
     def run(self, inputs: Sequence[AnyArray]) -> list[AnyArray]:
@@ -132,7 +156,8 @@ class CpuExecutable(Executable):
             for owner, numbers in itertools.groupby(self._stepwise, self._owners.__getitem__):
                 task = self._tasks[owner]
                 read = [None if x.buffer.constant else self._array(x, workspace).copy("K") for x in task.inputs]
-                for part in self._cut(list(numbers)):
+                own = list(numbers)
+                for part in self._cut(range(own[0], own[-1] + 1)):
                     self._run_part(part, workspace)
                 yield Observation(read, [self._array(view, workspace).copy("K") for view in task.outputs])
         finally:
@@ -168,10 +193,11 @@ class CpuExecutable(Executable):
         if status:
             launch = self._launches[status - 1]
             with self._tasks[self._owners[status - 1]].node.blamed():
-                raise launch.error() if isinstance(launch, Launch) and launch.error else BackendError("a kernel failed")
+                error = self._binding.resolve(launch.error) if isinstance(launch, Launch) else None
+                raise error() if error else BackendError("a kernel failed")
 
     def _array(self, view: View, workspace: Workspace) -> np.ndarray:
         """The tensor where it lies."""
-        slot, offset = self._linker.resolve(view.buffer)
-        memory: Any = (ctypes.c_byte * view.buffer.nbytes).from_address(workspace.bases[slot] + offset)
-        return view.read_from(memory)
+        (slot, offset), nbytes = self._binding.resolve((self._linker.resolve(view.buffer), view.buffer.nbytes))
+        memory: Any = (ctypes.c_byte * nbytes).from_address(workspace.bases[slot] + offset)
+        return self._binding.resolve(view).read_from(memory)

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
 from dualnet.backend.strides import Buffer, View
+from dualnet.backend.words import Words
 from dualnet.ir.constant import Constant, WeightStore
+from dualnet.ir.sizes import Formula, Size
 from dualnet_cpu.host.allocation import aligned_zeros
 
 ABSOLUTE, WORDS, ARENA, FIRST_TENSOR = range(4)
@@ -34,9 +36,9 @@ class Linker:
         self._words += [word for _, word in resolved]
         return offset
 
-    def finish(self) -> tuple[np.ndarray, np.ndarray]:
+    def finish(self) -> tuple[Words, np.ndarray]:
         """The words and their slots. From here on the linker only holds arrays, and resolves tensors."""
-        linked = np.array(self._words, np.int64), np.array(self._slots, np.int64)
+        linked = Words(self._words), np.array(self._slots, np.int64)
         self._words, self._slots, self._records = [], [], {}
         return linked
 
@@ -51,6 +53,10 @@ class Linker:
             if field.role == "arena":
                 return ARENA, field.offset
             return FIRST_TENSOR + field.index + self._inputs * (field.role == "output"), 0
+        if isinstance(field, Size) or (isinstance(field, Formula) and isinstance(field.hint, np.ndarray)):
+            return ABSOLUTE, cast(int, field)
+        if isinstance(field, Formula):
+            return self.resolve(field.pin())
         if isinstance(field, np.ndarray):
             self._held[id(field)] = field
             return ABSOLUTE, field.ctypes.data

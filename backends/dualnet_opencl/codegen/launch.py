@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
-import struct
+import operator
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
@@ -13,6 +13,7 @@ import numpy as np
 from dualnet.backend.strides import View, coalesce
 from dualnet.errors import DualnetError, UnsupportedError
 from dualnet.ir.expr import F16
+from dualnet.ir.sizes import Formula, deferred, first_seen, is_free, same, whole
 from dualnet.support.integers import ceil_div
 from dualnet_opencl.codegen import sources
 from dualnet_opencl.codegen.accessors import Access, accessor, coordinates, finisher
@@ -23,10 +24,27 @@ from dualnet_opencl.device.target import Target
 
 MAX_ELEMENTS = (1 << 31) - (1 << 16)
 """Kernels index with `int`, and round their sizes up to whole tiles."""
-_WORD = 0xFFFFFFFF
 
 Groups = Sequence[Iterable[int]]
 """The axes, slowest first, that each of a kernel's coordinates runs over. An empty group ignores its coordinate."""
+
+
+def too_large_to_count(kernel: str, number: float) -> UnsupportedError:
+    return UnsupportedError(f"the OpenCL kernel {kernel} cannot count to {number:,} with 32 bits")
+
+
+@deferred
+def _float_bits(number: float) -> int:
+    with np.errstate(over="ignore"):
+        return int(np.float32(number).view(np.int32))
+
+
+@deferred
+def _reciprocal(size: int) -> tuple[int, int]:
+    """The multiplier, as a signed word, and the shift."""
+    shift = (size - 1).bit_length()
+    multiplier = (((1 << shift) - size) << 32) // size + 1
+    return multiplier - (multiplier >> 31 << 32), shift
 
 
 class Launch:
@@ -45,7 +63,7 @@ class Launch:
         self.name, self.target = name, target
         self.views: list[View] = []
         self.build_options: list[str] = []
-        self.error: DualnetError | None = None
+        self.error: DualnetError | Formula | None = None
         self.group_size, self.group_count = target.group, 0
         self._body, self._stable_alignment = body, stable_alignment
         self._defines: list[str] = []
@@ -61,19 +79,17 @@ class Launch:
     def sizes(self, **numbers: float) -> None:
         """Each is `n.NAME` in the kernel: a `float` if it is one here, and otherwise an `int`."""
         for name, number in numbers.items():
-            if isinstance(number, float | np.floating):
-                with np.errstate(over="ignore"):
-                    self._field("float", name, int(np.float32(number).view(np.uint32)))
-            elif -(1 << 31) <= number < 1 << 31:
-                self._field("int", name, int(number))
+            if isinstance(first_seen(number), float | np.floating):
+                self._field("float", name, _float_bits(number))
+            elif is_free(number) or -(1 << 31) <= number < 1 << 31:  # a free size is checked in each request
+                self._field("int", name, whole(number))
             else:
-                raise UnsupportedError(f"the OpenCL kernel {self.name} cannot count to {number:,} with 32 bits")
+                raise too_large_to_count(self.name, number)
 
     def divisors(self, **numbers: int) -> None:
         """Each is a `Divisor`, for `divide(i, n.NAME)`, `peel(&i, n.NAME)` and `n.NAME.size`."""
         for name, size in numbers.items():
-            shift = (size - 1).bit_length()
-            self._field("Divisor", name, size, (((1 << shift) - size) << 32) // size + 1, shift)
+            self._field("Divisor", name, size, *_reciprocal(size))
 
     def pointer(self, name: str, view: View, writes: bool = False) -> None:
         """`NAME` points at the view's first element. It is a macro, so avoid names such as `x`."""
@@ -118,7 +134,7 @@ class Launch:
         self._functions.append(finisher(types, core, result.output.dtype, len(groups), lanes))
 
     def may_fail(self, error: DualnetError) -> None:
-        """If the kernel calls `fail()`, the run raises `error` in the node's name."""
+        """If the kernel calls `fail()`, the run raises `error` in the node's name. It may be `deferred`."""
         self.error = error
 
     def computes_in(self, dtype: np.dtype, lanes: int = 1) -> None:
@@ -149,36 +165,39 @@ class Launch:
         return target, sources.read("common"), declarations, *self._functions, self._body, sources.read(self.name)
 
     @property
-    def parameter_bytes(self) -> int:
-        return 8 * (len(self.views) + (self.error is not None)) + 4 * (len(self._words) + 1)
+    def word_count(self) -> int:
+        return len(self._words) + 1
 
-    def packed_sizes(self, step: int) -> bytes:
+    @property
+    def parameter_bytes(self) -> int:
+        return 8 * (len(self.views) + (self.error is not None)) + 4 * self.word_count
+
+    def words(self, step: int) -> list[int]:
         """The argument `n`, once buffers have their places in the arenas."""
         words = [*self._words, step]
         for position, view in self._offsets:
             words[position] = view.buffer.offset // view.dtype.itemsize + view.offset
-        return struct.pack(f"{len(words)}I", *words)
+        return words
 
     def _field(self, kind: str, name: str, *words: int) -> None:
         self._fields.append(f"    {kind} {name};\n")
-        self._words += [word & _WORD for word in words]
+        self._words += map(whole, words)
 
     def _access(self, name: str, view: View, groups: Groups, lanes: int, writes: bool) -> None:
         axes = [tuple(group) for group in groups]
         if view.storage == "buffer":
-            reach = sum(abs(stride) * (size - 1) for size, stride in zip(view.shape, view.strides, strict=True))
-            if view.offset + reach > MAX_ELEMENTS:
+            if view.buffer.nbytes > MAX_ELEMENTS * view.dtype.itemsize and _reach(view) > MAX_ELEMENTS:
                 raise UnsupportedError("a tensor lies in a buffer that is too large for 32-bit indices")
             self.pointer(name, view, writes)
-            aligned: bool | None = lanes == 1 or moves_as_vectors(view, axes, lanes)
+            aligned: bool | None = lanes == 1 or _alignment(view, axes, lanes)
         else:
             assert axes[-1] == (1,) and lanes in (1, 4), "an image is addressed by its features"
             view, aligned = self._image(name, view, writes), True
         loops = tuple(self._coordinate(name, index, view, group) for index, group in enumerate(axes))
         if lanes > 1:
             self._field("int", f"{name}_extent", math.prod(view.shape[axis] for axis in axes[-1]))
-        if lanes > 1 and not self._stable_alignment and view.storage == "buffer":
-            self._field("int", f"{name}_aligned", bool(aligned))
+        if lanes > 1 and (not self._stable_alignment or is_free(aligned)) and view.storage == "buffer":
+            self._field("int", f"{name}_aligned", whole(aligned))
             aligned = None
         self._functions.append(accessor(Access(name, view.dtype, view.storage, writes, loops, lanes, aligned)))
 
@@ -193,7 +212,7 @@ class Launch:
         """Add the fields that turn a coordinate into an offset, and return how many loops it walks."""
         loops = _loops(view, axes)
         # Telling the compiler that a bias ignores the row lets it load the bias once.
-        repeated = view.buffer.role == "constant" and loops == [(loops[0][0], 0)]
+        repeated = view.buffer.role == "constant" and len(loops) == 1 and same(loops[0][1], 0)
         if self._stable_alignment and (not axes or repeated):
             return 0
         self._field("int", f"{name}_stride{index}", loops[0][1])
@@ -213,8 +232,20 @@ def _loops(view: View, axes: Sequence[int]) -> list[tuple[int, int]]:
     return [(size, stride) for size, (stride,) in reversed(merged)] or [(1, 0)]
 
 
+def _reach(view: View) -> int:
+    return view.offset + sum(abs(stride) * (size - 1) for size, stride in zip(view.shape, view.strides, strict=True))
+
+
 def moves_as_vectors(view: View, groups: Sequence[Sequence[int]], lanes: int) -> bool:
-    """Whether every run of `lanes` along the last coordinate is whole, adjacent and aligned."""
+    """Whether every run of `lanes` along the last coordinate is whole, adjacent and aligned, in every request."""
+    return _alignment(view, groups, lanes) is True
+
+
+def _alignment(view: View, groups: Sequence[Sequence[int]], lanes: int) -> bool:
+    """The same for each request."""
     (size, stride), *outer = _loops(view, groups[-1])
     others = [step for _, step in outer] + [view.strides[axis] for group in groups[:-1] for axis in group]
-    return stride == 1 and not any(number % lanes for number in (size, view.offset, *others))
+    remainders = [number % lanes for number in (size, view.offset, *others)]
+    if not same(stride, 1) or any(rest for rest in remainders if not is_free(rest)):
+        return False
+    return deferred(operator.not_)(sum(remainders))

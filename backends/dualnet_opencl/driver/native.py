@@ -10,6 +10,7 @@ import sys
 import weakref
 from collections.abc import Sequence
 from functools import cache
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -18,8 +19,35 @@ import pyopencl as cl
 from dualnet.errors import BackendError
 from dualnet.support.locks import aside, importing
 
-# Enqueues each row (kernel, global size, local size) of a table, without events, and waits for the queue.
-_REPLAY = """
+# `replay` enqueues each row (kernel, global size, local size) of a table, without events, and waits for the queue.
+# `resize` sets an argument for each row (kernel, index, bytes, offset among the words) of another.
+_SOURCE = """
+define i32 @resize(ptr %set, ptr %words, ptr %table, i64 %rows) {
+entry:
+  br label %check
+check:
+  %row = phi i64 [0, %entry], [%next, %assign]
+  %status = phi i32 [0, %entry], [%result, %assign]
+  %is_last = icmp eq i64 %row, %rows
+  %failed = icmp ne i32 %status, 0
+  %done = or i1 %is_last, %failed
+  br i1 %done, label %stop, label %assign
+assign:
+  %row_at = getelementptr [4 x i64], ptr %table, i64 %row
+  %fields = load [4 x i64], ptr %row_at
+  %kernel = load ptr, ptr %row_at
+  %wide_index = extractvalue [4 x i64] %fields, 1
+  %index = trunc i64 %wide_index to i32
+  %bytes = extractvalue [4 x i64] %fields, 2
+  %offset = extractvalue [4 x i64] %fields, 3
+  %value = getelementptr i8, ptr %words, i64 %offset
+  %result = call i32 %set(ptr %kernel, i32 %index, i64 %bytes, ptr %value)
+  %next = add i64 %row, 1
+  br label %check
+stop:
+  ret i32 %status
+}
+
 define i32 @replay(ptr %enqueue, ptr %finish, ptr %queue, ptr %table, i64 %rows) {
 entry:
   br label %check
@@ -52,28 +80,33 @@ _loader.clSetKernelArg.argtypes = [_POINTER, ctypes.c_uint, ctypes.c_size_t, cty
 _loader.clReleaseKernel.argtypes = [_POINTER]
 _loader.clEnqueueNDRangeKernel.argtypes = [_POINTER, _POINTER, ctypes.c_uint, *[_POINTER] * 3, ctypes.c_uint]
 _loader.clEnqueueNDRangeKernel.argtypes += [_POINTER, _POINTER]
-_ENQUEUE, _FINISH = (ctypes.cast(call, _POINTER) for call in (_loader.clEnqueueNDRangeKernel, _loader.clFinish))
+_ENQUEUE, _FINISH, _SET = (
+    ctypes.cast(_loader[name], _POINTER) for name in ("clEnqueueNDRangeKernel", "clFinish", "clSetKernelArg")
+)
 
 
 @cache
-def _replay() -> Any:
+def _native() -> Any:
     """llvmlite's lock survives neither a fork nor Ctrl-C."""
-    return next(aside([_compile_replay]))
+    return next(aside([_compile]))
 
 
-def _compile_replay() -> Any:
+def _compile() -> Any:
     with importing:
         from llvmlite import binding
 
         binding.initialize_native_target()
         binding.initialize_native_asmprinter()
         machine = binding.Target.from_default_triple().create_target_machine(opt=0)
-        engine = binding.create_mcjit_compiler(binding.parse_assembly(_REPLAY, binding.create_context()), machine)
+        engine = binding.create_mcjit_compiler(binding.parse_assembly(_SOURCE, binding.create_context()), machine)
         engine.finalize_object()
-        signature = ctypes.CFUNCTYPE(ctypes.c_int, *[_POINTER] * 4, ctypes.c_int64)
-        function: Any = signature(engine.get_function_address("replay"))
-    function.engine = engine  # owns the code
-    return function
+        functions = {
+            name: ctypes.CFUNCTYPE(ctypes.c_int, *[_POINTER] * pointers, ctypes.c_int64)(
+                engine.get_function_address(name)
+            )
+            for name, pointers in (("replay", 4), ("resize", 3))
+        }
+    return SimpleNamespace(engine=engine, **functions)  # the engine owns the code
 
 
 def _check(status: int, what: str) -> None:
@@ -90,32 +123,38 @@ def _release(handles: list[int]) -> None:
 class LaunchTable:
     """Kernel objects with their arguments and sizes, in the order in which they run. For one thread at a time."""
 
-    def __init__(self, launches: Sequence[tuple[Any, str, int, int]]) -> None:
-        """Each launch is a program, its kernel's name, the number of work-groups and their size."""
-        self._names = [name for _, name, _, _ in launches]
+    def __init__(self, launches: Sequence[tuple[Any, str, int, int, int]]) -> None:
+        """Each launch is a program, its kernel's name, its group size, and the index and words of its argument `n`."""
+        self._names = [name for _, name, *_ in launches]
         self._handles: list[int] = []
         weakref.finalize(self, _release, self._handles).atexit = False
         status = ctypes.c_int()
-        for program, name, _, _ in launches:
+        for program, name, *_ in launches:
             handle = _loader.clCreateKernel(program.int_ptr, name.encode(), ctypes.byref(status))
             _check(status.value, f"creating the kernel {name}")
             self._handles.append(handle)
-        rows = [
-            (handle, count * size, size) for handle, (_, _, count, size) in zip(self._handles, launches, strict=True)
-        ]
-        self._table = np.array(rows, np.uint64)
-        self._address = self._table.ctypes.data
+        handles = np.array(self._handles, np.uint64)
+        group_sizes, indices, words = np.array([launch[2:] for launch in launches], np.uint64).reshape(-1, 3).T
+        self._table = np.stack([handles, group_sizes, group_sizes], 1)
+        self._arguments = np.stack([handles, indices, 4 * words, 4 * (words.cumsum() - words)], 1)
+        self._address, self._arguments_address = self._table.ctypes.data, self._arguments.ctypes.data
+        self._words: bytes | None = None
 
-    def set_bytes(self, launch: int, index: int, content: bytes) -> None:
-        _check(_loader.clSetKernelArg(self._handles[launch], index, len(content), content), "binding an argument")
+    def set_sizes(self, words: bytes, work_items: np.ndarray) -> None:
+        """Each launch's argument `n`, one after another, and its global size."""
+        if words is not self._words:
+            self._words, self._table[:, 1] = None, work_items
+            _check(_native().resize(_SET, words, self._arguments_address, len(self._handles)), "setting sizes")
+            self._words = words
 
     def set_memory(self, launch: int, index: int, memory: Any) -> None:
         """The caller keeps the buffer or image alive."""
-        self.set_bytes(launch, index, memory.int_ptr.to_bytes(8, sys.byteorder, signed=True))
+        pointer = memory.int_ptr.to_bytes(8, sys.byteorder, signed=True)
+        _check(_loader.clSetKernelArg(self._handles[launch], index, 8, pointer), "binding an argument")
 
     def run(self, queue: cl.CommandQueue) -> None:
         """Everything, from native code. Returns when the device is done."""
-        _check(_replay()(_ENQUEUE, _FINISH, queue.int_ptr, self._address, len(self._handles)), "running a plan")
+        _check(_native().replay(_ENQUEUE, _FINISH, queue.int_ptr, self._address, len(self._handles)), "running a plan")
 
     def enqueue(self, queue: cl.CommandQueue, launch: int) -> cl.Event:
         row, event = self._address + launch * self._table.strides[0], _POINTER()

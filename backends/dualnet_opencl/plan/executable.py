@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import copy
+import math
 import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, cast
 
 import numpy as np
@@ -12,15 +14,17 @@ import pyopencl as cl
 
 from dualnet.backend import Executable, Kernel, KernelFailure, Observation
 from dualnet.backend.strides import Buffer, View, dense_strides
-from dualnet.errors import BackendError
+from dualnet.backend.words import Words
+from dualnet.errors import BackendError, DualnetError
 from dualnet.ir.constant import WeightStore
 from dualnet.ir.graph import Graph, Node
+from dualnet.ir.sizes import Binding, evaluator, holds_symbols, whole
 from dualnet.ir.tensor import AnyArray
 from dualnet.limits import Limits
 from dualnet.memory import assign_offsets
 from dualnet.schedule import Task, schedule
 from dualnet_opencl.codegen.images import geometry
-from dualnet_opencl.codegen.launch import Launch
+from dualnet_opencl.codegen.launch import Launch, too_large_to_count
 from dualnet_opencl.device.probe import create_image
 from dualnet_opencl.device.target import Target
 from dualnet_opencl.driver.forks import keep_in_children
@@ -34,7 +38,7 @@ from dualnet_opencl.plan.workspace import Workspace, WorkspacePool
 _ALIGNMENT = 256
 _MAX_ARENA_BYTES = 1 << 31
 _BRIEF_SECONDS = 0.2
-"""A plan that has run this quickly is enqueued whole. Others go launch by launch, so that Ctrl-C can stop them."""
+"""A run that will be this quick is enqueued whole. Others go launch by launch, so that Ctrl-C can stop them."""
 _ImageSlot = tuple[str, tuple[int, ...], int, int]
 """Storage, extent, bytes of a channel, and a number among the images that are alike."""
 
@@ -53,15 +57,22 @@ class Resources:
 
 
 @dataclass(frozen=True)
-class _Binding:
+class _Kernels:
     table: LaunchTable
     images: dict[_ImageSlot, Any]
+
+
+@dataclass(eq=False)
+class _Pace:
+    """What an executable and those that `at` makes of it know together."""
+
+    brief_bytes: float = 0
+    """Runs over fewer bytes than this should be brief."""
 
 
 class ClExecutable(Executable):
     def __init__(self, resources: Resources, graph: Graph, kernels: Mapping[Node, Kernel]) -> None:
         self._resources, self._runtime, self._pool = resources, resources.runtime, resources.workspaces
-        self._output_types = [(value.shape, value.dtype) for value in graph.outputs]
         self._tasks = schedule(graph, kernels, copier, resources.share_buffers).tasks
         self.steps = [(task.node, task.kernel) for task in self._tasks]
         self._launches: list[Launch] = []
@@ -76,13 +87,34 @@ class ClExecutable(Executable):
                 self._step_of += [step] * len(built)
         arguments = [(i, k, view) for i, launch in enumerate(self._launches) for k, view in enumerate(launch.views)]
         self._ports = [(i, k, view.buffer) for i, k, view in arguments if view.buffer.role in ("input", "output")]
-        self._may_fail = any(launch.error for launch in self._launches)
+        self._may_fail = any(launch.error is not None for launch in self._launches)
         self._plan_memory([(self._step_of[i], view) for i, _, view in arguments])
         with driver_call("preparing a plan"):
             self._runtime.programs.get(list(resources.foresight.launches(self._tasks)))
             self._weights = {view.buffer: self._upload(view) for _, _, view in arguments if view.buffer.constant}
-        self._is_brief = False
+        self._pace = _Pace()
+        self._template = _words_of(self._launches)
+        port_bytes = sum(value.nbytes for value in graph.inputs + graph.outputs)
+        sizes = [[(x.shape, x.dtype) for x in graph.outputs], self._arena_sizes, self.arena_bytes, port_bytes]
+        self._measure = evaluator(sizes)
+        if not self._template.free_places.size and not holds_symbols(sizes):
+            self._set_sizes(Binding(()))
         keep_in_children(self)
+
+    def at(self, binding: Binding) -> Executable:
+        bound = copy.copy(self)
+        bound._set_sizes(binding)
+        return bound
+
+    def _set_sizes(self, binding: Binding) -> None:
+        self._sizes = binding
+        self._output_types, self._arena_sizes, self.arena_bytes, port_bytes = self._measure(binding)
+        self._touched_bytes = self.arena_bytes + port_bytes
+        self._words, self._work_items = _filled(self._template, binding, self._launches)
+
+    @property
+    def _is_brief(self) -> bool:
+        return self._touched_bytes < self._pace.brief_bytes
 
     def _plan_memory(self, uses: list[tuple[int, View]]) -> None:
         for step, view in uses:
@@ -109,13 +141,14 @@ class ClExecutable(Executable):
 
     def run(self, inputs: Sequence[AnyArray]) -> list[AnyArray]:
         with driver_call("running a plan"), self._pool.seat(), self._pool.borrow() as workspace:
-            binding, outputs = self._begin(workspace, inputs)
+            kernels, outputs = self._begin(workspace, inputs)
             start = time.perf_counter()
             if self._is_brief:
-                binding.table.run(workspace.queue)
+                kernels.table.run(workspace.queue)
             else:
-                self._run_watched(workspace, workspace.queue, binding.table, range(len(self._launches)))
-            self._is_brief = time.perf_counter() - start < _BRIEF_SECONDS
+                self._run_watched(workspace, workspace.queue, kernels.table, range(len(self._launches)))
+            seconds = time.perf_counter() - start  # which may grow with the square of the sizes, as attention's do
+            self._pace.brief_bytes = self._touched_bytes * math.sqrt(_BRIEF_SECONDS / max(seconds, 1e-9))
             failure = workspace.take_failure() if self._may_fail else None
         self._raise(failure)
         return list(outputs)
@@ -133,7 +166,7 @@ class ClExecutable(Executable):
 
     def observe(self, inputs: Sequence[AnyArray]) -> Iterator[Observation]:
         with driver_call("running a plan"), self._pool.borrow() as workspace:
-            binding, outputs = self._begin(workspace, inputs)
+            kernels, outputs = self._begin(workspace, inputs)
             ports = {"input": inputs, "output": outputs}
 
             def read(view: View) -> np.ndarray:
@@ -142,37 +175,37 @@ class ClExecutable(Executable):
                     return self._read(
                         workspace, view, cast(ClArray, ports[buffer.role][buffer.index]).allocation.buffer
                     )
-                return self._read(workspace, view, self._memory(buffer, workspace, binding.images))
+                return self._read(workspace, view, self._memory(buffer, workspace, kernels.images))
 
             for step, task in enumerate(self._tasks):
                 before = _read_inputs(task, read)
-                self._run_watched(workspace, workspace.queue, binding.table, self._launches_of[step])
+                self._run_watched(workspace, workspace.queue, kernels.table, self._launches_of[step])
                 self._raise(workspace.take_failure() if self._may_fail else None)
                 yield Observation(before, [read(view) for view in task.outputs])
 
-    def _begin(self, workspace: Workspace, inputs: Sequence[AnyArray]) -> tuple[_Binding, list[ClArray]]:
-        binding = workspace.bindings.get(self) or self._bind(workspace)
+    def _begin(self, workspace: Workspace, inputs: Sequence[AnyArray]) -> tuple[_Kernels, list[ClArray]]:
+        workspace.reserve(self._arena_sizes)
+        kernels = workspace.kernels.get(self._pace) or self._bind(workspace)
+        kernels.table.set_sizes(self._words, self._work_items)
         outputs = [ClArray(self._runtime, *kind) for kind in self._output_types]
         workspace.tensors = (inputs, outputs)
         for launch, index, buffer in self._ports:
             array = cast(ClArray, (inputs if buffer.role == "input" else outputs)[buffer.index])
-            binding.table.set_memory(launch, index, array.allocation.buffer)
-        return binding, outputs
+            kernels.table.set_memory(launch, index, array.allocation.buffer)
+        return kernels, outputs
 
-    def _bind(self, workspace: Workspace) -> _Binding:
-        """Every argument but the plan's inputs and outputs is set here, once."""
-        workspace.reserve(self._arena_sizes)
+    def _bind(self, workspace: Workspace) -> _Kernels:
+        """Every argument but the sizes and the plan's inputs and outputs is set here, once."""
         table = _launch_table(self._programs, self._launches)
         images = {slot: create_image(self._runtime.context, *slot[:3]) for slot in set(self._image_slots.values())}
         for number, launch in enumerate(self._launches):
             for index, view in enumerate(launch.views):
                 if view.buffer.role in ("arena", "constant"):
                     table.set_memory(number, index, self._memory(view.buffer, workspace, images))
-            if launch.error:
+            if launch.error is not None:
                 table.set_memory(number, len(launch.views), workspace.failure)
-            table.set_bytes(number, len(launch.views) + bool(launch.error), launch.packed_sizes(number))
-        binding = workspace.bindings[self] = _Binding(table, images)
-        return binding
+        kernels = workspace.kernels[self._pace] = _Kernels(table, images)
+        return kernels
 
     def _memory(self, buffer: Buffer, workspace: Workspace, images: Mapping[_ImageSlot, Any]) -> Any:
         if buffer.role == "constant":
@@ -202,16 +235,21 @@ class ClExecutable(Executable):
 
     def _raise(self, failed_launch: int | None) -> None:
         if failed_launch is not None:
-            node, pattern = self.steps[self._step_of[failed_launch]][0], self._launches[failed_launch].error
-            assert pattern is not None
+            node, pattern = (
+                self.steps[self._step_of[failed_launch]][0],
+                self._sizes.resolve(self._launches[failed_launch].error),
+            )
+            assert isinstance(pattern, DualnetError)
             with node.blamed():
                 raise type(pattern)(*pattern.args)  # once Dask is imported, `copy.copy` shares an error's attributes
 
     def _read(self, workspace: Workspace, view: View, memory: Any) -> np.ndarray:
+        view, nbytes, offset = self._sizes.resolve((view, view.buffer.nbytes, view.buffer.offset))
+        view = replace(view, buffer=replace(view.buffer, nbytes=nbytes, offset=offset))
         if view.storage == "buffer":
-            content = np.empty(view.buffer.nbytes, np.uint8)
+            content = np.empty(nbytes, np.uint8)
             if content.size:
-                cl.enqueue_copy(workspace.queue, content, memory, src_offset=view.buffer.offset)
+                cl.enqueue_copy(workspace.queue, content, memory, src_offset=offset)
             return view.read_from(content)
         array = ClArray(self._runtime, view.shape, view.dtype)
         dense = View(Buffer("output", view.buffer.nbytes), view.dtype, view.shape, dense_strides(view.shape))
@@ -222,7 +260,7 @@ class ClExecutable(Executable):
         table = _launch_table([program.handle], [launch])
         for index, argument in enumerate(launch.views):
             table.set_memory(0, index, array.allocation.buffer if argument is dense else memory)
-        table.set_bytes(0, len(launch.views), launch.packed_sizes(0))
+        table.set_sizes(*_filled(_words_of([launch]), self._sizes, [launch]))
         table.run(workspace.queue)
         return array.download()
 
@@ -232,8 +270,28 @@ def _read_inputs(task: Task, read: Any) -> list[np.ndarray | None]:
 
 
 def _launch_table(programs: Sequence[Any], launches: Sequence[Launch]) -> LaunchTable:
-    pairs = zip(programs, launches, strict=True)
-    return LaunchTable([(program, launch.name, launch.group_count, launch.group_size) for program, launch in pairs])
+    return LaunchTable(
+        [
+            (program, x.name, x.group_size, len(x.views) + (x.error is not None), x.word_count)
+            for program, x in zip(programs, launches, strict=True)
+        ]
+    )
+
+
+def _words_of(launches: Sequence[Launch]) -> Words:
+    """Each launch's global size, and then each one's argument `n`."""
+    arguments = (word for number, launch in enumerate(launches) for word in launch.words(number))
+    return Words([*(whole(launch.group_count * launch.group_size) for launch in launches), *arguments])
+
+
+def _filled(template: Words, binding: Binding, launches: Sequence[Launch]) -> tuple[bytes, np.ndarray]:
+    words = template.fill(binding)[0]
+    narrow = words.astype(np.int32)
+    places = template.free_places
+    if (wrapped := places[(narrow[places] != words[places]) & (places >= len(launches))]).size:
+        ends = len(launches) + np.cumsum([launch.word_count for launch in launches])
+        raise too_large_to_count(launches[np.searchsorted(ends, wrapped[0], "right")].name, int(words[wrapped[0]]))
+    return narrow[len(launches) :].tobytes(), words[: len(launches)]
 
 
 def _assign_images(views: Iterable[View]) -> dict[Buffer, _ImageSlot]:

@@ -29,7 +29,7 @@ class Workspace:
         self._runtime = runtime
         self.queue = cl.CommandQueue(runtime.context)
         self.arenas: list[Allocation] = []
-        self.bindings: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
+        self.kernels: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
         """Each plan's kernel objects, bound to these arenas."""
         self.tensors: object = None
         """The inputs and outputs of the run in progress."""
@@ -61,7 +61,7 @@ class Workspace:
             if index == len(self.arenas):
                 self.arenas.append(Allocation(self._runtime, size))
             elif (held := self.arenas[index].nbytes) < size:
-                self.bindings.clear()
+                self.kernels.clear()
                 del self.arenas[index:]
                 roomy = min(held + held // 4, self._runtime.target.max_buffer_bytes)
                 self.arenas.append(Allocation(self._runtime, max(size, roomy)))
@@ -78,7 +78,7 @@ class Workspace:
 
     def abandon(self) -> None:
         """After an error or an interruption, when kernels may still be running."""
-        kept = (self, self.tensors, list(self.bindings.items()))
+        kept = (self, self.tensors, list(self.kernels.items()))
         with contextlib.suppress(cl.Error):
             for queue in filter(None, (self.queue, vars(self).get("timing_queue"))):
                 self._markers.append(cl.enqueue_marker(queue))

@@ -10,15 +10,24 @@ import numpy as np
 
 from dualnet.errors import ModelError, require
 from dualnet.ir.expr import I64
-from dualnet.ir.graph import Value
+from dualnet.ir.graph import Type, Value
 from dualnet.ops.builder import Builder, normalize_axis
 from dualnet.ops.ordering import Cumulative
+from dualnet.support.integers import ceil_div
 
 
 def cut(b: Builder, x: Value, axis: int, sizes: Sequence[int]) -> list[Value]:
     length = x.shape[normalize_axis(axis, x.rank)]
-    require(sum(sizes) == length and min(sizes, default=0) >= 0, f"cannot split {length} elements into {list(sizes)}")
+    require(sum(sizes) == length and all(n >= 0 for n in sizes), f"cannot split {length} elements into {list(sizes)}")
     return [b.narrow(x, axis, start, size) for start, size in zip(accumulate(sizes, initial=0), sizes, strict=False)]
+
+
+def slice_of(size: int, start: int, end: int, step: int) -> tuple[int, int, int]:
+    """The first index, the count and the step of `range(size)[start:end:step]`."""
+    low, high = (0, size) if step > 0 else (-1, size - 1)
+    start, end = (max(at + size, low) if at < 0 else min(at, high) for at in (start, end))
+    count = max(ceil_div(end - start, step), 0)
+    return start if count else 0, count, step if step == 1 or count > 1 else 1
 
 
 def flipped(b: Builder, x: Value, flip: bool) -> Value:
@@ -40,14 +49,22 @@ def cumulative(b: Builder, x: Value, axis: int, mode: str, exclusive: bool = Fal
 
 def pad_from_image(b: Builder, x: Value, before: Sequence[int], after: Sequence[int], mode: Any) -> Value:
     """Margins as `numpy.pad` makes them in the modes "reflect", "symmetric", "edge" and "wrap"."""
-    if not len(before) == len(after) == x.rank or min((*before, *after), default=0) < 0:
+    if not len(before) == len(after) == x.rank or any(n < 0 for n in (*before, *after)):
         raise ModelError(f"{x} needs {x.rank} pads of 0 or more a side, but got {before} and {after}")
     for axis, (size, low, high) in enumerate(zip(x.shape, before, after, strict=True)):
         if low or high:
             if not size:
                 raise ModelError(f"cannot pad the empty axis {axis} in mode {mode!r}")
             b.limits.check_tensor((low + size + high,), I64)
-            sources = np.pad(np.arange(size, dtype=I64), (low, high), mode)
-            margins = [b.gather(x, b.constant(part), axis) for part in (sources[:low], sources[low + size :])]
+            margins = [b.gather(x, _margin(b, size, low, high, mode, is_high), axis) for is_high in (False, True)]
             x = b.concat([margins[0], x, margins[1]], axis)
     return x
+
+
+def _margin(b: Builder, size: int, low: int, high: int, mode: Any, is_high: bool) -> Value:
+    return b.table(Type((high if is_high else low,), I64), _margin_sources, size, low, high, mode, is_high)
+
+
+def _margin_sources(size: int, low: int, high: int, mode: Any, is_high: bool) -> np.ndarray:
+    sources = np.pad(np.arange(size), (low, high), mode)
+    return sources[low + size :] if is_high else sources[:low]

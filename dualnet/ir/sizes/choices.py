@@ -15,8 +15,6 @@ from dualnet.ir.sizes.numbers import Formula, Size, Symbolic, identity
 T = TypeVar("T")
 Function = TypeVar("Function", bound=Callable[..., Any])
 
-_TYPICAL_SIZE = 384
-
 
 def _any_symbolic(nest: Any) -> Symbolic | None:
     return next(nests.leaves(nest, Symbolic), None)
@@ -99,7 +97,7 @@ def _typical(symbolic: Symbolic) -> Any:
 
 
 def _typical_formula(formula: Formula) -> Any:
-    value: Any = _TYPICAL_SIZE
+    value: Any = formula.typical
     if formula.function is not None and not formula.settled:
         with contextlib.suppress(Exception):  # it reads fed values, or has no meaning at these sizes
             value = formula.function(*typical(formula.arguments))

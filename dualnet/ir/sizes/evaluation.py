@@ -69,7 +69,9 @@ class _Code:
     def spell(self, nest: Any) -> str:
         if isinstance(nest, Size):
             formulas = self._scope.formulas
-            return self._define(f"s{nest.number}", lambda: polynomials.spell(nest.terms, lambda n: self.spell(formulas[n])))
+            return self._define(
+                f"s{nest.number}", lambda: polynomials.spell(nest.terms, lambda n: self.spell(formulas[n]))
+            )
         if isinstance(nest, Formula):
             return self._define(f"f{nest.number}", lambda: self._spell_formula(nest))
         if type(nest) is int:

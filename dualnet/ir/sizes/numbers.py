@@ -15,6 +15,7 @@ from dualnet.ir.sizes.polynomials import Bounds, Polynomial
 if TYPE_CHECKING:
     from dualnet.ir.sizes.scope import Scope
 
+TYPICAL_SIZE = 384
 _OPERATORS: dict[np.ufunc, Callable[..., Any]] = {
     np.add: operator.add,
     np.subtract: operator.sub,
@@ -136,7 +137,7 @@ class Formula(Symbolic):
     A whole number is met only as an unknown of a `Size`. Any other, such as a float or an array, stands for itself.
     """
 
-    __slots__ = ("arguments", "bounds", "function", "number", "replacement", "settled")
+    __slots__ = ("arguments", "bounds", "function", "number", "replacement", "settled", "typical")
 
     def __init__(
         self, scope: Scope, function: Callable[..., Any] | None, arguments: tuple[Any, ...], hint: Any, number: int
@@ -144,6 +145,8 @@ class Formula(Symbolic):
         self.scope, self.function, self.arguments, self.hint, self.number = scope, function, arguments, hint, number
         self.normal, self.version = None, -1
         self.bounds: Bounds = (-math.inf, math.inf)
+        self.typical = TYPICAL_SIZE
+        """What to take it for, if that does not follow from its arguments."""
         self.replacement: Any = None
         """What a guard says that it equals."""
         self.settled = False

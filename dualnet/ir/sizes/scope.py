@@ -11,7 +11,7 @@ from typing import Any, Literal
 import numpy as np
 
 from dualnet.ir.sizes import nests, polynomials
-from dualnet.ir.sizes.numbers import Formula, Size, Symbolic, identity
+from dualnet.ir.sizes.numbers import TYPICAL_SIZE, Formula, Size, Symbolic, identity
 from dualnet.ir.sizes.polynomials import Bounds, Polynomial
 
 Relation = Literal["==", "!=", ">="]
@@ -45,9 +45,9 @@ class Scope:
         self._interned: dict[Hashable, Any] = {}
         self._results: dict[Hashable, Any] = {}
 
-    def free_size(self, hint: int) -> int:
+    def free_size(self, hint: int, typical: int = TYPICAL_SIZE) -> int:
         source = self.source(hint)
-        source.bounds = LEAST_FREE, MOST_FREE
+        source.bounds, source.typical = (LEAST_FREE, MOST_FREE), typical
         return self._standing_for(source)
 
     def source(self, hint: Any) -> Formula:

@@ -11,6 +11,7 @@ import numpy as np
 from dualnet.backend import Kernel
 from dualnet.errors import DualnetError
 from dualnet.ir.constant import WeightStore
+from dualnet.ir.sizes import deferred
 from dualnet.schedule import Task
 from dualnet_cpu.codegen.native import outer_loop
 from dualnet_cpu.host.allocation import Slabs
@@ -38,14 +39,15 @@ class Launch(NamedTuple):
     loop: outer_loop
     arguments: Sequence[Any]
     """A record of words, whose address the outer loop gets. An int is itself, and a numpy scalar its bits. A `View`,
-    `Buffer`, array, or nested tuple or list becomes its address, and None becomes 0."""
+    `Buffer`, array, or nested tuple or list becomes its address, and None becomes 0. A free size, and an array that a
+    `deferred` function makes, are filled in for each new shape."""
     jobs: int
     """Each thread starts on its own share of consecutive jobs, so neighbours should share data."""
     scratch: int = 0
     """The bytes that each thread needs for itself. The first word is 0 at a thread's first job, so a job can note
     there what it has left for the next."""
     error: Callable[[], DualnetError] | None = None
-    """What to raise if the outer loop returns anything but 0."""
+    """What to raise if the outer loop returns anything but 0. Make it a `partial` to hand it a free size."""
 
 
 class HostLaunch(NamedTuple):
@@ -70,6 +72,7 @@ class CpuKernel(Kernel):
     """For a convolution or pooling: the same work, at most so many lines at a time, with the very same results."""
 
 
+@deferred
 def job_count(machine: Machine, cycles: float, most: int) -> int:
     """Into how many jobs to cut work that takes about so many cycles: a few for each thread, unless that makes them
     too short to pay for being handed out, or too long for Ctrl-C to be heard."""
@@ -83,3 +86,9 @@ def job_count(machine: Machine, cycles: float, most: int) -> int:
 def fitting_lanes(count: int, most: int) -> int:
     """The widest vector that so many elements fill."""
     return min(most, 1 << count.bit_length() - 1)
+
+
+@deferred
+def multiples(step: int, count: int) -> np.ndarray:
+    """A table of offsets."""
+    return np.arange(count, dtype=np.int64) * step

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+from dualnet.ir.sizes import deferred
 from dualnet.support.integers import ceil_div
 from dualnet_cpu.codegen.emitter import Emitter
 from dualnet_cpu.codegen.native import outer_loop
@@ -58,9 +59,14 @@ def sweep(
     machine: Machine, routine: int, arguments: Sequence[Any], rows: int, columns: int, cycles: float, scratch: int = 0
 ) -> Launch:
     """`cycles` is a guess at the whole work. Columns are cut only where the rows are too few to go round."""
+    row_blocks, column_blocks = _blocks(machine, rows, columns, cycles)
+    grid = _Grid(routine, arguments, rows, columns, row_blocks, column_blocks)
+    return Launch(sweep_job, grid, row_blocks * column_blocks, scratch)
+
+
+@deferred
+def _blocks(machine: Machine, rows: int, columns: int, cycles: float) -> tuple[int, int]:
     grains = ceil_div(columns, _COLUMN_GRAIN)
     jobs = job_count(machine, cycles, rows * grains)
     row_blocks = min(rows, jobs)
-    column_blocks = min(jobs // row_blocks, grains)
-    grid = _Grid(routine, arguments, rows, columns, row_blocks, column_blocks)
-    return Launch(sweep_job, grid, row_blocks * column_blocks, scratch)
+    return row_blocks, min(jobs // row_blocks, grains)

@@ -15,6 +15,7 @@ from dualnet.backend.winograd import MOST_ENERGY_RATIO
 from dualnet.ir.expr import F32, compute_dtype
 from dualnet.ir.graph import Node, Shape
 from dualnet.ir.layout import DTYPE_NAMES
+from dualnet.ir.sizes import deferred, same, typical
 from dualnet.ops.convolution import Conv
 from dualnet.ops.elementwise import unfuse
 from dualnet.schedule import Task
@@ -22,7 +23,7 @@ from dualnet.support.integers import ceil_div, round_up
 from dualnet_cpu.host.allocation import CACHE_LINE, aligned_zeros
 from dualnet_cpu.host.target import Target
 from dualnet_cpu.kernels.common.families import family
-from dualnet_cpu.kernels.common.launch import MAX_JOBS, CpuKernel, Launch, Machine, job_count
+from dualnet_cpu.kernels.common.launch import MAX_JOBS, CpuKernel, Launch, Machine, job_count, multiples
 from dualnet_cpu.kernels.common.sink import private_sink, sink_of
 from dualnet_cpu.kernels.common.strips import Tile, ranked_tiles, strip
 from dualnet_cpu.kernels.common.sweep import sweep
@@ -52,7 +53,9 @@ def _offer(node: Node, machine: Machine, faster_than_direct: bool) -> Iterator[C
     (features, channels), lanes = weights.shape[:2], machine.target.lanes(F32)
     if compute_dtype(x.dtype) != F32 or weights.constant is None or channels < lanes:
         return
-    cycles = partial(_cycles, image=node.output.shape[2:], channels=channels, features=features, target=machine.target)
+    cycles = partial(
+        _cycles, image=typical(node.output.shape[2:]), channels=channels, features=features, target=machine.target
+    )
     tiles = ranked_tiles(machine, F32, features, narrow_tail=False)
     if 4 * 36 * channels * features > machine.l2_bytes:  # a panel for each thread, or they all stream the same weights
         tiles.sort(key=lambda tile: (tile.vectors == 1, -min(ceil_div(features, tile.width), machine.threads)))
@@ -60,12 +63,13 @@ def _offer(node: Node, machine: Machine, faster_than_direct: bool) -> Iterator[C
     for size in sorted(POINTS, key=cycles):
         if (cycles(size) < 0.9 * cycles(1)) == faster_than_direct:
             cut = _cut(machine, size, tile, x.shape, node.output.shape)
+            shared_bytes = ((size + 2) ** 2 + 1) * cut.point_stride * cut.shared
             yield CpuKernel(
                 name=f"winograd{size}_{DTYPE_NAMES[x.dtype]}_{tile}",
                 rounding=WINOGRAD_ROUNDING,
                 reads=[CHANNELS_LAST],
                 writes=[CHANNELS_LAST],
-                scratch=[((size + 2) ** 2 + 1) * cut.point_stride] * cut.shared,
+                scratch=[] if same(shared_bytes, 0) else [shared_bytes],
                 launches=partial(_launches, machine, op, size, tile, cut),
             )
 
@@ -84,6 +88,7 @@ class _Cut(NamedTuple):
     point_stride: int
 
 
+@deferred
 def _cut(machine: Machine, size: int, tile: Tile, x: Shape, output: Shape) -> _Cut:
     (batch, features, height, width), channels, points = output, x[1], (size + 2) ** 2
     patches, panels = batch * ceil_div(height, size) * ceil_div(width, size), ceil_div(features, tile.width)
@@ -112,7 +117,7 @@ def _launches(machine: Machine, op: Any, size: int, tile: Tile, cut: _Cut, task:
     packing = Packing(size, tile.width, features, channels)
     packed = machine.weights.get(weights, ("winograd", size, tile.width), partial(packing.pack, machine.slabs))
     spread_at = CACHE_LINE + points * product_stride
-    taps_at = spread_at + (0 if cut.shared else (points + 1) * cut.point_stride)
+    taps_at = spread_at + (1 - cut.shared) * (points + 1) * cut.point_stride
     record = Winograd(
         spread=spread_patches.address(size, x.dtype),
         strip=strip.address(F32, tile, True, 0, product_sink.form),
@@ -139,11 +144,12 @@ def _launches(machine: Machine, op: Any, size: int, tile: Tile, cut: _Cut, task:
         points=points,
         weights=packed,
         panel_width=tile.width,
-        row_offsets=np.arange(cut.block_patches, dtype=np.int64) * cut.row_stride,
+        row_offsets=multiples(cut.row_stride, cut.block_patches),
         row_stride=cut.row_stride,
         point_stride=cut.point_stride,
         product_stride=product_stride,
-        shared=task.scratch[0] if cut.shared else None,
+        is_shared=cut.shared,
+        shared=task.scratch[0] if task.scratch else None,
         blocks=cut.blocks,
         groups=cut.groups,
         spread_at=spread_at,
@@ -155,7 +161,8 @@ def _launches(machine: Machine, op: Any, size: int, tile: Tile, cut: _Cut, task:
     )
     scratch = taps_at + size * size * (9 * 4 * tile.width + 8)
     products = Launch(winograd_job, record, cut.blocks * cut.groups, scratch)
-    if not cut.shared:
+    if not task.scratch:
         return [products]
     cycles = cut.patches * channels / tile.lanes * _TRANSFORM_CYCLES[size]
-    return [sweep(machine, record.spread, record, cut.patches, 1, cycles), products]
+    spreading = sweep(machine, record.spread, record, cut.patches, 1, cycles)
+    return [spreading._replace(jobs=spreading.jobs * cut.shared), products]

@@ -51,6 +51,7 @@ class Winograd(NamedTuple):
     row_stride: int
     point_stride: int
     product_stride: int
+    is_shared: bool
     shared: Any
     """The transformed input, if an earlier phase has made it."""
     blocks: int
@@ -103,7 +104,7 @@ def spread_patches(e: Emitter, size: int, dtype: np.dtype) -> None:
     """Swept over patches. Patch 0 would go to `shared`, or else to the address given as scratch."""
     block, side, lanes = block_of(e), size + 2, e.target.lanes(F32)
     w, table = e.read(Winograd, block.arguments), e.stack(8 * side * side)
-    origin = e.select(w.shared.ne(0), w.shared, block.scratch)
+    origin = e.select(w.is_shared.ne(0), w.shared, block.scratch)
     for patch in e.range(block.first_row, block.stop_row):
         image, top, left = _corner(w, patch, size)
         for row in e.range(0, side):
@@ -190,10 +191,10 @@ def _multiply_taps(w: Winograd, patch: int, panel: int, products: int) -> None:
 @outer_loop
 def winograd_job(arguments: int, job: int, scratch: int) -> int:
     w = read(Winograd, arguments)
-    block, group = (job % w.blocks, job // w.blocks) if w.shared else (job // w.groups, job % w.groups)
+    block, group = (job % w.blocks, job // w.blocks) if w.is_shared else (job // w.groups, job % w.groups)
     first = w.patches * block // w.blocks
     count, inputs = w.patches * (block + 1) // w.blocks - first, scratch + w.spread_at
-    if w.shared:
+    if w.is_shared:
         inputs = w.shared + first * w.row_stride
     elif load(scratch) != block + 1:
         origin = inputs - first * w.row_stride

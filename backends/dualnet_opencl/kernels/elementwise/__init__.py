@@ -8,6 +8,7 @@ from collections.abc import Iterator, Sequence
 from dualnet.backend.strides import View
 from dualnet.ir.expr import F32, Expr
 from dualnet.ir.graph import Node
+from dualnet.ir.sizes import same, typical
 from dualnet.ops.elementwise import Map, copy_op
 from dualnet.schedule import Task
 from dualnet.support.integers import ceil_div
@@ -27,7 +28,7 @@ def offer(node: Node, target: Target) -> Iterator[Variant]:
     image = in_image(node.output, target)
     if node.op == copy_op(F32):  # it widens a result for the caller
         image = None
-    reads = [in_image(x, target) if x.node and x.shape == node.output.shape else None for x in node.inputs]
+    reads = [in_image(x, target) if x.node and same(x.shape, node.output.shape) else None for x in node.inputs]
     storage = target.storage if image or any(reads) else "buffer"
     yield Variant(name="map", storage=storage, reads=reads, writes=[image], emit=_emit)
 
@@ -57,14 +58,14 @@ def copy_launch(source: View, destination: View, target: Target) -> Launch:
 def _transposition(source: View, destination: View, target: Target) -> Launch | None:
     """None unless the copy is large, and each side has a long run of adjacent elements across the other's."""
     in_buffers = source.storage == destination.storage == "buffer"
-    if not in_buffers or math.prod(source.shape) < _MIN_TRANSPOSED or target.group < _SQUARE:
+    if not in_buffers or math.prod(typical(source.shape)) < _MIN_TRANSPOSED or target.group < _SQUARE:
         return None
     outer, columns = _rows_and_columns(destination, [source])
     others = [axis for axis in walking_order(source) if axis in outer]
     rows = next(others[i:] for i in range(len(others) + 1) if source.stride_of(others[i:]) is not None)
     groups = [others[: len(others) - len(rows)], rows, columns]
     batch, height, width = (math.prod(source.shape[axis] for axis in axes) for axes in groups)
-    if source.stride_of(rows) != 1 or source.stride_of(columns) == 0 or min(height, width) < _SQUARE // 2:
+    if source.stride_of(rows) != 1 or source.stride_of(columns) == 0 or min(typical((height, width))) < _SQUARE // 2:
         return None
     launch = Launch("transpose", target)
     launch.computes_in(destination.dtype)

@@ -10,6 +10,7 @@ import numpy as np
 from dualnet.backend import Refusal
 from dualnet.ir.expr import convert
 from dualnet.ir.graph import Node
+from dualnet.ir.sizes import deferred, same
 from dualnet.ops.movement import Gather, Pad, out_of_range
 from dualnet.schedule import Task
 from dualnet.support.integers import ceil_div
@@ -40,16 +41,20 @@ def _gather(task: Task, target: Target) -> Iterator[Launch]:
     )
     launch.sizes(choices=size)
     launch.divisors(vectors=vectors, picks=math.prod(indices.shape))
-    launch.may_fail(out_of_range(size))
+    launch.may_fail(deferred(out_of_range)(size))
     yield launch.over(math.prod(output.shape[: axis + picked]) * vectors)
 
 
 @family(Pad)
 def offer_pad(node: Node, target: Target) -> Iterator[Variant]:
     assert isinstance(node.op, Pad)
-    if sum(map(any, zip(node.op.before, node.op.after, strict=True))) >= _PAD_COORDINATES:
+    if sum(_pads(node.op, axis) for axis in range(node.output.rank)) >= _PAD_COORDINATES:
         raise Refusal(f"it pads more than {_PAD_COORDINATES - 1} axes")
     yield Variant(name="pad", emit=_pad)
+
+
+def _pads(op: Pad, axis: int) -> bool:
+    return not same(op.before[axis] + op.after[axis], 0)
 
 
 def _pad(task: Task, target: Target) -> Iterator[Launch]:
@@ -58,7 +63,7 @@ def _pad(task: Task, target: Target) -> Iterator[Launch]:
     data, output = as_bits([task.inputs[0], task.outputs[0]])
     groups: list[list[int]] = [[]]  # each padded axis, with the unpadded ones inside it
     for axis in walking_order(output):
-        if op.before[axis] or op.after[axis]:
+        if _pads(op, axis):
             groups.append([])
         groups[-1].append(axis)
     groups = [[]] * (_PAD_COORDINATES - len(groups)) + groups

@@ -27,7 +27,7 @@ def offer_fully_connected(node: Node, target: Target) -> Iterator[Variant]:
     # A sequence stays with the tiles however short it is, so that a new length compiles nothing. A GPU that decodes
     # one token at a time gains too much for that.
     decodes = left.shape[-2] == 1 and target.type != "cpu"
-    few_rows = extent_of(node).rows <= _FEW_ROWS and (left.rank == 2 or decodes)
+    few_rows = (left.rank == 2 or decodes) and extent_of(node).rows <= _FEW_ROWS
     if multiplies_floats(node) and weights.constant and weights.rank == 2 and few_rows:
         yield Variant(name="fully_connected", emit=_fully_connected, **demands(node, target))
 

@@ -8,11 +8,12 @@ from dataclasses import dataclass
 from functools import lru_cache
 from typing import TypeVar
 
+from dualnet.ir.sizes import typical
 from dualnet.support.integers import ceil_div, round_up
 from dualnet_opencl.kernels.products import Extent
 
-ROW_CLASSES = (32, 256, 2048, 16384)
-"""All row counts up to each of these rank alike, and so on by eights, so that changing shapes need few programs."""
+ROW_CLASSES = (32, 256, 2048, 16384, 131072)
+"""All row counts up to each of these rank alike, and so do all beyond, so that changing shapes need few plans."""
 _PARTS = (1, 2, 3, 4, 6, 8, 12, 16)
 _MAX_SPLIT_RESULTS = 1 << 23
 _LAUNCH_NS = 6000
@@ -40,10 +41,8 @@ T = TypeVar("T", bound=Tile)
 
 def ranked(tiles: Sequence[T], extent: Extent, units: int) -> list[tuple[T, int]]:
     """Each tile with each sensible number of parts along k, fastest first."""
-    rows = ROW_CLASSES[0]
-    while rows < extent.rows:
-        rows *= 8
-    size_class = extent._replace(rows=rows)
+    rows = next((most for most in ROW_CLASSES[:-1] if extent.rows <= most), ROW_CLASSES[-1])
+    size_class = typical(extent)._replace(rows=rows)
     return [(tiles[index], parts) for index, parts in _ranking(tuple(tiles), size_class, units)]
 
 

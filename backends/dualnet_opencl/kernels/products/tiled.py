@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
@@ -50,10 +49,10 @@ _TILES = (
 _CPU_TILE = PortableTile(32, 64, 32, 32, busy_ns=0, alone_ns=0, item_m=8)
 
 
-def portable_tiles(extent: Extent, target: Target) -> list[tuple[PortableTile, int]]:
-    # A CPU has one tile for all sizes: its compiler is slow, and its few cores are soon busy.
-    first = [(_CPU_TILE, 1)] if target.type == "cpu" and _CPU_TILE.fits(target) else []
-    return first + ranked([tile for tile in _TILES if tile.fits(target)], extent, target.compute_units)
+def portable_tiles(extent: Extent, target: Target) -> Iterator[tuple[PortableTile, int]]:
+    if target.type == "cpu" and _CPU_TILE.fits(target):  # its compiler is slow, and its few cores are soon busy
+        yield _CPU_TILE, 1
+    yield from ranked([tile for tile in _TILES if tile.fits(target)], extent, target.compute_units)
 
 
 @family(Conv, fuses=True, accepts=is_planar)
@@ -63,9 +62,10 @@ def offer(node: Node, target: Target) -> Iterator[Variant]:
         return
     wishes, prefix = demands(node, target), type(unfuse(node)[0]).__name__.lower()
     folding = [False] if not staging.can_fold(node, target) else [target.type != "cpu", target.type == "cpu"]
-    for folds, (tile, parts) in itertools.product(folding, portable_tiles(extent_of(node), target)):
-        name = tile.name(prefix + "_folded" * folds, parts)
-        yield Variant(name=name, emit=partial(_emit, tile, parts, folds), **wishes)
+    for folds in folding:
+        for tile, parts in portable_tiles(extent_of(node), target):
+            name = tile.name(prefix + "_folded" * folds, parts)
+            yield Variant(name=name, emit=partial(_emit, tile, parts, folds), **wishes)
 
 
 def _emit(tile: PortableTile, parts: int, folds: bool, task: Task, target: Target) -> Iterator[Launch]:

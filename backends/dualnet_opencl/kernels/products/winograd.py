@@ -15,6 +15,7 @@ from dualnet.backend import WINOGRAD_ROUNDING
 from dualnet.backend.winograd import INNER_TAPS, MOST_ENERGY_RATIO, channel_gains, corner_points
 from dualnet.ir.expr import F32, I32
 from dualnet.ir.graph import Node
+from dualnet.ir.sizes import typical
 from dualnet.ops.convolution import Conv
 from dualnet.ops.elementwise import unfuse
 from dualnet.ops.window import is_planar
@@ -62,7 +63,8 @@ def _offer(node: Node, target: Target, paying: bool) -> Iterator[Variant]:
         or 4 * largest > min(target.max_buffer_bytes, MAX_ELEMENTS)
     ):
         return
-    large = extent.rows >= _PAYING_PATCHES and math.prod(extent[1:]) >= _PAYING_PRODUCTS * target.compute_units
+    usual = typical(extent)
+    large = usual.rows >= _PAYING_PATCHES and math.prod(usual[1:]) >= _PAYING_PRODUCTS * target.compute_units
     if paying == (target.type == "gpu" and narrowest >= _PAYING_CHANNELS and large):
         for tile in (tile for tile, parts in portable_tiles(extent, target) if parts == 1):
             name = tile.name("conv_winograd", 1)

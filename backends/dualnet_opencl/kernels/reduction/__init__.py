@@ -12,6 +12,7 @@ from dualnet.backend import Refusal
 from dualnet.backend.strides import View
 from dualnet.ir.expr import F64, I32, compute_dtype
 from dualnet.ir.graph import Node
+from dualnet.ir.sizes import deferred, is_free, largest, smallest, typical
 from dualnet.ops.elementwise import unfuse
 from dualnet.ops.reduction import ArgReduce, AxisOp, Normalize, Reduce, Softmax
 from dualnet.schedule import Task
@@ -37,12 +38,17 @@ def _whole_or_split(
     op, (x,), _, _ = unfuse(node)
     assert isinstance(op, AxisOp)
     length = x.shape[op.axis]
-    parts = min(length // _MIN_PART, _MAX_PARTS, target.busy_items * length // (8 * x.size))
+    parts = _parts(length, x.size, target.busy_items)
     variants = [Variant(name=name, emit=partial(emit, 1))]
-    if parts > 1:
-        split = Variant(name=f"{name}_split", emit=partial(emit, parts))
-        variants.insert(0 if length >= 8 * _MIN_PART else 1, split)
+    if typical(parts) > 1:
+        split = Variant(name=f"{name}_split", emit=partial(emit, largest(parts, 2)))
+        variants.insert(0 if typical(length) >= 8 * _MIN_PART else 1, split)
     yield from variants
+
+
+@deferred
+def _parts(length: int, size: int, busy_items: int) -> int:
+    return min(length // _MIN_PART, _MAX_PARTS, busy_items * length // (8 * size))
 
 
 @family(Reduce, fuses=True)
@@ -126,7 +132,7 @@ def offer_normalize_warp(node: Node, target: Target) -> Iterator[Variant]:
     op, (x,), _, _ = unfuse(node)
     assert isinstance(op, Normalize)
     # The length shapes the code. That of a layer norm is the model's own, unlike that of an instance norm.
-    length, is_layer_norm = x.shape[op.axis], op.axis == x.rank - 1
+    length, is_layer_norm = x.shape[op.axis], op.axis == x.rank - 1 and not is_free(x.shape[op.axis])
     if target.tensor_cores and x.dtype != F64 and is_layer_norm and length % 4 == 0 and 64 <= length <= _MAX_WARP_LINE:
         yield Variant(name="normalize_warp", emit=_normalize_warp)
 
@@ -149,6 +155,7 @@ def _lines(x: View, axis: int) -> tuple[list[list[int]], int, int]:
     return [others, [axis]], math.prod(x.shape) // x.shape[axis], x.shape[axis]
 
 
+@deferred
 def _cut(length: int, parts: int) -> tuple[int, int]:
     """The number and the length of a line's parts, which start on whole vectors and are never empty."""
     part_length = round_up(ceil_div(length, parts), 4)
@@ -159,13 +166,20 @@ def _along_lines(name: str, x: View, axis: int, parts: int, lanes: int, target: 
     groups, lines, length = _lines(x, axis)
     parts, part_length = _cut(length, parts)
     # The members of a team are neighbours if the elements of a line are. Otherwise neighbours take neighbouring lines.
-    adjacent, steps = walking_order(x)[-1] == axis, ceil_div(min(part_length, length), lanes)
-    wanted = max(target.busy_items // (lines * parts), steps // _MAX_SHARE, 32 if adjacent else 1)
-    most = target.group if adjacent else max(target.group // min(lines, 16), 1)
-    team = 1 << min(wanted, most, steps).bit_length() - 1
+    adjacent = walking_order(x)[-1] == axis
+    team = _team(
+        lines, parts, ceil_div(smallest(part_length, length), lanes), adjacent, target.busy_items, target.group
+    )
     launch = Launch(name, target, stable_alignment=False)
     launch.read("input", x, groups, lanes)
     launch.sizes(lines=lines, length=length, part_length=part_length)
     launch.sizes(team=team, spacing=1 if adjacent else target.group // team)
     launch.divisors(parts=parts)
     return launch.over_groups(parts * ceil_div(lines, target.group // team), target.group)
+
+
+@deferred
+def _team(lines: int, parts: int, steps: int, adjacent: bool, busy_items: int, group: int) -> int:
+    wanted = max(busy_items // (lines * parts), steps // _MAX_SHARE, 32 if adjacent else 1)
+    most = group if adjacent else max(group // min(lines, 16), 1)
+    return 1 << min(wanted, most, steps).bit_length() - 1

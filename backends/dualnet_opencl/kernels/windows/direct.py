@@ -7,6 +7,7 @@ from functools import partial
 
 from dualnet.backend.strides import CHANNELS_LAST, Arrangement
 from dualnet.ir.graph import Node
+from dualnet.ir.sizes import typical
 from dualnet.ops.convolution import Conv
 from dualnet.ops.elementwise import unfuse
 from dualnet.ops.window import is_planar
@@ -36,7 +37,7 @@ def offer_depthwise(node: Node, target: Target) -> Iterator[Variant]:
         return
     wishes = placement(node, target, [CHANNELS_LAST, _FEATURES_LAST], CHANNELS_LAST)
     # Longer runs share more loads, but leave fewer work-items.
-    plenty = node.output.size >= 16 * target.busy_items and op.window.stride[1] == 1 and target.type != "cpu"
+    plenty = typical(node.output.size) >= 16 * target.busy_items and op.window.stride[1] == 1 and target.type != "cpu"
     for run in (4, 2, 1) if plenty else (2, 4, 1):
         yield Variant(name=f"depthwise_{run}", emit=partial(_depthwise, run), **wishes)
 

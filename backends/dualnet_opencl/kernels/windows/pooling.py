@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from dualnet.backend.strides import CHANNELS_LAST, View
 from dualnet.ir.expr import F16
 from dualnet.ir.graph import Node
+from dualnet.ir.sizes import is_free
 from dualnet.ops.elementwise import unfuse
 from dualnet.ops.pooling import Pool, Resample
 from dualnet.ops.window import is_planar
@@ -38,7 +39,12 @@ def _pool(task: Task, target: Target) -> Iterator[Launch]:
     launch = Launch("pool", target)
     launch.computes_in(x.dtype, lanes)
     launch.define(MAXIMUM=op.mode == "max", LOWEST=extreme(x.dtype, highest=False))
-    if op.mode == "max" and target.type == "gpu" and max(op.window.size) <= _MAX_UNROLLED_WINDOW:
+    if (
+        op.mode == "max"
+        and target.type == "gpu"
+        and not is_free(op.window.size)
+        and max(op.window.size) <= _MAX_UNROLLED_WINDOW
+    ):
         launch.define(WINDOW_Y=op.window.size[0], WINDOW_X=op.window.size[1])
     launch.read("input", x, PIXELS, lanes)
     launch.result(Result.of(task), PIXELS, lanes)
@@ -63,4 +69,5 @@ def _resample(task: Task, target: Target) -> Iterator[Launch]:
         launch.pointer(name, table)
     launch.result(Result.of(task), PIXELS, 4)
     launch.sizes(row_taps=tables[0].shape[1], column_taps=tables[2].shape[1])
+    launch.sizes(last_row=x.shape[2] - 1, last_column=x.shape[3] - 1)
     yield over_pixels(launch, task.outputs[0].shape, 4)

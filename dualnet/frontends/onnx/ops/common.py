@@ -13,9 +13,9 @@ _MAX_LIST = 1 << 20
 
 
 def read_ints(b: Builder, value: Value) -> Ints:
-    if value.dtype.kind not in "iu" or value.size != max(value.shape, default=1) or value.size > _MAX_LIST:
+    if value.dtype.kind not in "iu" or sum(size != 1 for size in value.shape) > 1 or value.size > _MAX_LIST:
         raise ModelError(f"{value.name!r} must be a list of whole numbers, but is {value}")
-    return tuple(b.read(value).ravel().tolist())
+    return b.elements(value)
 
 
 def read_optional(b: Builder, value: Value | None) -> Ints | None:

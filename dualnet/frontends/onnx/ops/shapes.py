@@ -10,11 +10,13 @@ import numpy as np
 from dualnet.errors import ModelError, require
 from dualnet.frontends.onnx.ops.common import distinct_axes, read_ints, read_number, read_optional, require_rank, scalar
 from dualnet.frontends.onnx.registry import Ints, op
-from dualnet.frontends.ops.axes import cut, pad_from_image
+from dualnet.frontends.ops.axes import cut, pad_from_image, slice_of
+from dualnet.frontends.ops.counting import counting
 from dualnet.frontends.ops.indexing import iota
 from dualnet.ir.constant import Constant
-from dualnet.ir.expr import F32, F64, I64, where
+from dualnet.ir.expr import F32, I64, where
 from dualnet.ir.graph import Value
+from dualnet.ir.sizes import largest
 from dualnet.ops.builder import Builder, normalize_axis
 from dualnet.ops.elementwise import broadcast_shapes
 from dualnet.support.integers import ceil_div
@@ -27,12 +29,12 @@ def identity(b: Builder, x: Any) -> Any:
 
 @op("Shape", reads_narrow=True)
 def shape_of(b: Builder, x: Value, *, start: int = 0, end: int | None = None) -> Value:
-    return b.constant(np.array(x.shape[start:end], I64))
+    return b.constant(x.shape[start:end], I64)
 
 
 @op("Size", reads_narrow=True)
 def size_of(b: Builder, x: Value) -> Value:
-    return b.constant(np.array(x.size, I64))
+    return b.constant(x.size, I64)
 
 
 @op("ConstantOfShape")
@@ -42,11 +44,8 @@ def constant_of_shape(b: Builder, shape: Value, *, value: Constant | None = None
 
 @op("Range")
 def arange(b: Builder, start: Value, limit: Value, delta: Value, *, stash_type: Literal[1, 11] = 1) -> Value:
-    first, bound, step = (read_number(b, value) for value in (start, limit, delta))
-    require(step and math.isfinite(first + bound + step), f"cannot count from {first} to {bound} in steps of {step}")
-    is_float = start.dtype.kind == "f"
-    counts = iota(b, max(0, math.ceil((bound - first) / step) if is_float else -int((first - bound) // step)))
-    return b.cast(b.map(lambda i: i.cast(F64 if is_float else I64) * step + first, counts), start.dtype)
+    (first,), (bound,), step = b.elements(scalar(b, start)), b.elements(scalar(b, limit)), read_number(b, delta)
+    return counting(b, first, bound, step, start.dtype)
 
 
 def _diagonal_numbers(b: Builder, x: Value) -> Value:
@@ -143,11 +142,11 @@ def _slice(b: Builder, x: Value, starts: Ints, ends: Ints, axes: Ints | None, st
     chosen, steps = distinct_axes(axes or range(len(starts)), x.rank), steps or (1,) * len(starts)
     require(len(starts) == len(ends) == len(chosen) == len(steps), "starts, ends, axes and steps differ in length")
     require(all(steps), "a step cannot be 0")
-    picks = [range(size) for size in x.shape]
+    firsts, counts, strides = [0] * x.rank, list(x.shape), [1] * x.rank
     for axis, start, end, step in zip(chosen, starts, ends, steps, strict=True):
-        picks[axis] = picks[axis][max(start, -x.shape[axis]) : end : step]  # even backward, it starts at 0 or later
-    firsts, strides = [r.start if r else 0 for r in picks], [r.step if len(r) > 1 else 1 for r in picks]
-    return b.crop(x, firsts, map(len, picks), strides)
+        start = max(start, -x.shape[axis])  # even backward, it starts at 0 or later
+        firsts[axis], counts[axis], strides[axis] = slice_of(x.shape[axis], start, end, int(step))
+    return b.crop(x, firsts, counts, strides)
 
 
 @op("Slice")
@@ -170,7 +169,7 @@ def expand(b: Builder, x: Value, shape: Value) -> Value:
 @op("Tile", since=6)
 def tile(b: Builder, x: Value, repeats: Value) -> Value:
     counts = read_ints(b, repeats)
-    require(len(counts) == x.rank and min(counts, default=0) >= 0, f"cannot repeat {x} by {list(counts)}")
+    require(len(counts) == x.rank and all(count >= 0 for count in counts), f"cannot repeat {x} by {list(counts)}")
     for axis, count in reversed(list(enumerate(counts))):
         head, size, tail = x.shape[:axis], x.shape[axis], x.shape[axis + 1 :]
         if count != 1:
@@ -188,7 +187,7 @@ def _pad(b: Builder, x: Value, pads: Ints, axes: Ints | None, mode: str, fill: V
     for index, axis in enumerate(chosen):
         before[axis], after[axis] = pads[index], pads[index + len(chosen)]
     (low, high), (low_cut, high_cut) = (
-        [[max(sign * n, 0) for n in side] for side in (before, after)] for sign in (1, -1)
+        [[largest(sign * n, 0) for n in side] for side in (before, after)] for sign in (1, -1)
     )
 
     def cropped(y: Value) -> Value:
