@@ -93,8 +93,8 @@ def test_a_later_run_sets_only_its_inputs_and_outputs_and_enqueues_natively(monk
     feeds = net.upload({"x0": random((2, 5, 32))})
     for _ in range(3):
         first = net.execute(feeds)["y0"].numpy()
-    calls, set_bytes = [], native.LaunchTable.set_bytes
-    monkeypatch.setattr(native.LaunchTable, "set_bytes", lambda *args: calls.append(args) or set_bytes(*args))
+    calls, set_memory = [], native.LaunchTable.set_memory
+    monkeypatch.setattr(native.LaunchTable, "set_memory", lambda *args: calls.append(args) or set_memory(*args))
     monkeypatch.delattr(native.LaunchTable, "enqueue")
     np.testing.assert_array_equal(net.execute(feeds)["y0"].numpy(), first)
     assert len(calls) == 3  # the input has two readers

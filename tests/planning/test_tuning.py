@@ -150,17 +150,3 @@ def test_real_kernels(native_backend, tmp_path):
     np.testing.assert_allclose(net.run(feeds)["y0"], reference.run(feeds)["y0"], atol=1e-4)
 
 
-def test_a_shipped_table_gives_a_device_its_defaults(monkeypatch, tmp_path):
-    file = tmp_path / "tuning.json"
-    check(CASES["depthwise"], tuning="tune_and_cache", tuning_file=file)
-    tables = {device: dict.fromkeys(table, "depthwise_1") for device, table in tuning.read_tables(file).items()}
-    monkeypatch.setattr(dualnet_opencl.backend, "_shipped_tables", lambda: tables)
-    assert "depthwise_1" in [step.kernel for step in check(CASES["depthwise"]).steps]
-
-
-def test_the_shipped_keys_still_mean_their_layers():
-    """A change to an op's `repr` would otherwise void the table unnoticed. This is the classifier of ResNet-50."""
-    table = tuning.read_tables(Path(dualnet_opencl.__file__).with_name("tuned.json"))["opencl: NVIDIA H100 80GB HBM3"]
-    b = Builder(dn.Limits())
-    product = b.add(MatMul(), Value((32, 2048), np.dtype("f")), b.constant(np.zeros((2048, 1000), "f")))
-    assert tuning.node_key(product.node, Options()) in table

@@ -16,9 +16,11 @@ from dualnet.ops.elementwise import unfuse
 from dualnet.ops.window import Window, is_planar
 from dualnet.schedule import Task
 from dualnet_cpu.kernels.common.families import family
-from dualnet_cpu.kernels.common.launch import CpuKernel, Launch, Lines, Machine
-from dualnet_cpu.kernels.common.products import Band, Left, Right, Rows, multiply, multiply_lines, packed
+from dualnet_cpu.kernels.common.launch import CpuKernel, Launch, Lines, Machine, grid_offsets
+from dualnet_cpu.kernels.common.products import Band, Left, Right, Rows, Spans, group_spans, multiply, multiply_lines, packed
 from dualnet_cpu.kernels.common.sink import Sink, sink_of
+import math
+from dualnet.ir.sizes import same
 from dualnet_cpu.kernels.common.strips import Tile, ranked_tiles
 
 _FEW_CHANNELS = 4  # an image of so few, as a network's input is, is read in whatever order it lies
@@ -44,16 +46,16 @@ def _lines(machine: Machine, op: Conv, tile: Tile, task: Task, most: int) -> Lin
     return multiply_lines(machine, tile, *_operands(machine, op, tile, task), most)
 
 
-def _operands(machine: Machine, op: Conv, tile: Tile, task: Task) -> tuple[Left, Right, np.ndarray, Sink]:
+def _operands(machine: Machine, op: Conv, tile: Tile, task: Task) -> tuple[Left, Right, Spans, Sink]:
     (x, weights, *_), (output,), groups = task.inputs, task.outputs, op.groups
-    features, depth = weights.shape[0] // groups, int(np.prod(weights.shape[1:]))
+    features, depth = weights.shape[0] // groups, math.prod(weights.shape[1:])
     left, channel_stride = _image_rows(x, op.window, output.shape[2:], weights.shape[1])
     if constant := weights.buffer.constant:
         right = packed(machine, constant, tile, groups, features, lambda w: w.reshape(groups, features, depth).mT)
     else:
         size, step = weights.dtype.itemsize, weights.strides[0] * weights.dtype.itemsize
         right = Right(weights, features, features * step, size, step)
-    spans = np.arange(groups)[:, None] * [weights.shape[1] * channel_stride, right.matrix_stride, 0, features]
+    spans = group_spans(groups, weights.shape[1] * channel_stride, right.matrix_stride, features)
     return left, right, spans, sink_of(task, (0, 2, 3), 1)
 
 
@@ -62,7 +64,7 @@ def _image_rows(x: View, window: Window, positions: tuple[int, ...], group_chann
     size, (batch, channels, height, width) = x.dtype.itemsize, x.shape
     image, channel, line, pixel = (stride * size for stride in x.strides)
     band, adjacent = None, window.size == (1, 1) and channel == size
-    if any(window.before + window.after) or (x.dtype == F16 and not adjacent):
+    if not same(window.before + window.after, (0,) * 4) or (x.dtype == F16 and not adjacent):
         (top, left), (bottom, right) = window.before, window.after
         interleaved, size = channel == size, compute_dtype(x.dtype).itemsize
         planes, pixel_bytes = (1, channels * size) if interleaved else (channels, size)
@@ -86,6 +88,6 @@ def _image_rows(x: View, window: Window, positions: tuple[int, ...], group_chann
         channel, line, pixel = size if planes == 1 else plane_bytes, planes * plane_bytes, pixel_bytes
         image = band.padded_height * line
     rows = Rows(batch, image, positions[0], line * window.stride[0], positions[1], pixel * window.stride[1])
-    ys, xs, cs = np.ix_(*map(np.arange, (*window.size, group_channels)))
-    offsets = (ys * (window.dilation[0] * line) + xs * (window.dilation[1] * pixel) + cs * channel).ravel()
-    return Left(x, rows, len(offsets), None if adjacent else offsets.astype(np.int64), band), channel
+    terms = (*window.size, group_channels)
+    offsets = None if adjacent else grid_offsets(terms, (window.dilation[0] * line, window.dilation[1] * pixel, channel))
+    return Left(x, rows, math.prod(terms), offsets, band), channel

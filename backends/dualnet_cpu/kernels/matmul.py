@@ -10,15 +10,16 @@ import numpy as np
 
 from dualnet.backend.strides import Arrangement, View, dense_strides
 from dualnet.ir.constant import Constant
-from dualnet.ir.graph import Node
+from dualnet.ir.graph import Node, Shape
 from dualnet.ir.layout import DTYPE_NAMES
 from dualnet.ops.elementwise import unfuse
 from dualnet.ops.matmul import MatMul
 from dualnet.schedule import Task
 from dualnet_cpu.kernels.common.families import family
-from dualnet_cpu.kernels.common.launch import MAX_JOBS, CpuKernel, Launch, Machine
-from dualnet_cpu.kernels.common.products import Left, Right, Rows, multiply, packed
+from dualnet_cpu.kernels.common.launch import MAX_JOBS, CpuKernel, Launch, Machine, grid_offsets
+from dualnet_cpu.kernels.common.products import Left, Right, Rows, Spans, multiply, packed
 from dualnet_cpu.kernels.common.sink import sink_of
+from dualnet.ir.sizes import deferred
 from dualnet_cpu.kernels.common.strips import Tile, ranked_tiles
 
 _TYPICAL_SIZE = 384  # stands in for the width of a live matrix, so that the tile does not change with it
@@ -41,26 +42,25 @@ def matmul(node: Node, machine: Machine) -> Iterator[CpuKernel]:
         yield CpuKernel(name=name, reads=reads, writes=writes, launches=partial(_launches, machine, tile))
 
 
-def _offsets(batch: tuple[int, ...], strides: tuple[int, ...]) -> np.ndarray:
-    """The offset of each matrix, where `strides` broadcast to the batch."""
-    offsets = np.zeros((), np.int64)
-    for size, stride in zip(batch, (0,) * (len(batch) - len(strides)) + strides, strict=True):
-        offsets = offsets[..., None] + np.arange(size) * stride
-    return offsets.ravel()
-
-
 def _packed(machine: Machine, tile: Tile, weights: Constant) -> Right:
     shape = (-1, *weights.shape[-2:])
     return packed(machine, weights, tile, "matrices", shape[2], lambda w: w.reshape(shape), may_narrow=True)
 
 
-def _right(machine: Machine, tile: Tile, b: View, batch: tuple[int, ...]) -> tuple[Right, np.ndarray]:
-    columns, size = b.shape[-1], b.dtype.itemsize
+@deferred
+def _span_table(batch: Shape, a_strides: Shape, b_strides: Shape, height: int, first: int) -> np.ndarray:
+    a_offsets, b_offsets = (grid_offsets(batch, (0,) * (len(batch) - len(x)) + x) for x in (a_strides, b_strides))
+    table = np.stack([a_offsets, b_offsets, np.arange(len(a_offsets)) * height, 0 * a_offsets], 1)
+    return table[first : first + MAX_JOBS]
+
+
+def _right(machine: Machine, tile: Tile, b: View) -> tuple[Right, Shape]:
+    """With the bytes between its matrices along each axis."""
     if b.buffer.constant is None:
-        right = Right(b, columns, 0, b.strides[-2] * size, b.strides[-1] * size)
-        return right, _offsets(batch, b.strides[:-2]) * size
+        *between, row_stride, column_stride = (stride * b.dtype.itemsize for stride in b.strides)
+        return Right(b, b.shape[-1], 0, row_stride, column_stride), tuple(between)
     right = _packed(machine, tile, b.buffer.constant)
-    return right, _offsets(batch, dense_strides(b.shape[:-2])) * right.matrix_stride
+    return right, tuple(stride * right.matrix_stride for stride in dense_strides(b.shape[:-2]))
 
 
 def _launches(machine: Machine, tile: Tile, task: Task) -> list[Launch]:
@@ -71,8 +71,11 @@ def _launches(machine: Machine, tile: Tile, task: Task) -> list[Launch]:
     matrices = math.prod(a.shape[:-2]) if shared else 1
     matrix_stride = (a.stride_of(range(rank - 2)) or 0) * size if shared else 0
     left = Left(a, Rows(1, 0, matrices, matrix_stride, height, a.strides[-2] * size), depth)
-    right, b_offsets = _right(machine, tile, b, batch)
-    a_offsets = _offsets(batch, () if shared else a.strides[:-2]) * size
-    spans = np.stack([a_offsets, b_offsets, np.arange(len(a_offsets)) * height, 0 * a_offsets], 1)
-    sink = sink_of(task, range(rank - 1), rank - 1)
-    return [multiply(machine, tile, left, right, spans[i : i + MAX_JOBS], sink) for i in range(0, len(spans), MAX_JOBS)]
+    right, b_strides = _right(machine, tile, b)
+    a_strides = () if shared else tuple(stride * size for stride in a.strides[:-2])
+    sink, total = sink_of(task, range(rank - 1), rank - 1), math.prod(batch)
+    parts = (
+        Spans(_span_table(batch, a_strides, b_strides, height, first), min(total - first, MAX_JOBS))
+        for first in range(0, MAX_JOBS if total <= MAX_JOBS else total, MAX_JOBS)
+    )
+    return [multiply(machine, tile, left, right, spans, sink) for spans in parts]

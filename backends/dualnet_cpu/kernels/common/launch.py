@@ -11,7 +11,7 @@ import numpy as np
 from dualnet.backend import Kernel
 from dualnet.errors import DualnetError
 from dualnet.ir.constant import WeightStore
-from dualnet.ir.sizes import deferred
+from dualnet.ir.sizes import deferred, is_free
 from dualnet.schedule import Task
 from dualnet_cpu.codegen.native import outer_loop
 from dualnet_cpu.host.allocation import Slabs
@@ -89,6 +89,14 @@ def fitting_lanes(count: int, most: int) -> int:
 
 
 @deferred
-def multiples(step: int, count: int) -> np.ndarray:
-    """A table of offsets."""
-    return np.arange(count, dtype=np.int64) * step
+def grid_offsets(counts: tuple[int, ...], strides: tuple[int, ...]) -> np.ndarray:
+    """The offset of each element of a tensor, in C order."""
+    offsets = np.zeros(1, np.int64)
+    for count, stride in zip(counts, strides, strict=True):
+        offsets = np.add.outer(offsets, np.arange(count) * stride).ravel()
+    return offsets
+
+
+def whichever(flag: int, word: Callable[[bool], int]) -> int:
+    """`word(flag)`, such as a routine's address. If the flag differs between requests, both ways are made ready."""
+    return word(False) + (word(True) - word(False)) * flag if is_free(flag) else word(bool(flag))

@@ -15,11 +15,12 @@ from dualnet.support.integers import ceil_div, round_up
 from dualnet_cpu.codegen.native import outer_loop
 from dualnet_cpu.codegen.primitives import call, clear, copy, inlined, load, read, store
 from dualnet_cpu.host.allocation import CACHE_LINE
-from dualnet_cpu.kernels.common.launch import MAX_JOBS, Launch, Lines, Machine, job_count
+from dualnet_cpu.kernels.common.launch import MAX_JOBS, Launch, Lines, Machine, job_count, whichever
 from dualnet_cpu.kernels.common.sink import Sink
 from dualnet_cpu.kernels.common.storage import narrowest
 from dualnet_cpu.kernels.common.strips import Factors, Panel, Place, Tile, pack_panel, pack_panels, strip, tile_of
 from dualnet_cpu.kernels.common.sweep import Block
+from dualnet.ir.sizes import deferred, largest, smallest
 from dualnet_cpu.kernels.common.widening import widen_rows, widen_run
 
 _LARGEST_BLOCK_BYTES, _BANDED_BLOCK_BYTES = 3 << 20, 64 << 10
@@ -83,6 +84,12 @@ class Right(NamedTuple):
     matrix_stride: int
     row_stride: int = 0
     column_stride: int = 0
+
+
+class Spans(NamedTuple):
+    table: np.ndarray
+    """A `_Span` in each row."""
+    total: int
 
 
 class Split(NamedTuple):
@@ -252,6 +259,7 @@ def product_lines(block: Block) -> int:
     return 0
 
 
+@deferred
 def split_product(
     machine: Machine, tile: Tile, rows: int, row_bytes: int, depth: int, columns: int, spans: int
 ) -> Split:
@@ -300,30 +308,39 @@ def packed(
     return Right(data, columns, data.strides[0])
 
 
-def multiply(machine: Machine, tile: Tile, left: Left, right: Right, spans: np.ndarray, sink: Sink) -> Launch:
-    """`spans` has a `_Span` in each row."""
+def group_spans(groups: int, a_stride: int, b_stride: int, features: int) -> Spans:
+    """Of a convolution, whose groups read the same rows."""
+    return Spans(_group_table(groups, (a_stride * (groups > 1), b_stride, 0, features)), groups)
+
+
+@deferred
+def _group_table(groups: int, steps: tuple[int, ...]) -> np.ndarray:
+    return np.outer(np.arange(groups, dtype=np.int64), steps)
+
+
+def multiply(machine: Machine, tile: Tile, left: Left, right: Right, spans: Spans, sink: Sink) -> Launch:
     rows, band = left.rows, left.band
     fresh_bytes = abs(rows.pixel_stride) * (band.planes * band.step if band else 1)  # what each next row adds
     row_bytes = left.depth * compute_dtype(left.view.dtype).itemsize
     if band or left.view.dtype != F16:  # else each row gets a copy of its own
-        row_bytes = min(row_bytes, fresh_bytes or 1 << 40)
-    split = split_product(machine, tile, rows.total, row_bytes, left.depth, right.columns, len(spans))
+        row_bytes = smallest(row_bytes, fresh_bytes or 1 << 40)
+    split = split_product(machine, tile, rows.total, row_bytes, left.depth, right.columns, spans.total)
     block_rows = ceil_div(ceil_div(rows.total, tile.rows), split.row_blocks) * tile.rows
     record, scratch = _describe(machine, tile, left, right, spans, sink, split, block_rows)
-    return Launch(product_job, record, len(spans) * split.row_blocks * split.groups, scratch)
+    return Launch(product_job, record, spans.total * split.row_blocks * split.groups, scratch)
 
 
 def multiply_lines(
-    machine: Machine, tile: Tile, left: Left, right: Right, spans: np.ndarray, sink: Sink, most: int
+    machine: Machine, tile: Tile, left: Left, right: Right, spans: Spans, sink: Sink, most: int
 ) -> Lines:
     row_bytes = 4 * (left.depth + right.columns)
-    block_rows = min(most * left.rows.pixels, max(_BANDED_BLOCK_BYTES // row_bytes // tile.rows, 8) * tile.rows)
+    block_rows = smallest(most * left.rows.pixels, largest(_BANDED_BLOCK_BYTES // row_bytes // tile.rows, 8) * tile.rows)
     record, scratch = _describe(machine, tile, left, right, spans, sink, Split(1, 1), block_rows)
     return Lines(product_lines.address(), record, scratch)
 
 
 def _describe(
-    machine: Machine, tile: Tile, left: Left, right: Right, spans: np.ndarray, sink: Sink, split: Split, block_rows: int
+    machine: Machine, tile: Tile, left: Left, right: Right, spans: Spans, sink: Sink, split: Split, block_rows: int
 ) -> tuple[_Product, int]:
     """The record, and the bytes of scratch space for blocks of so many rows."""
     dtype, halves, rows, band = compute_dtype(left.view.dtype), left.view.dtype == F16, left.rows, left.band
@@ -336,19 +353,21 @@ def _describe(
     if rows.total == 1:
         tile, tail = tile._replace(rows=1), tail._replace(rows=1)
     stored = dtype if live else right.data.dtype
-    streams = not live and left.depth * right.columns >= _STREAMED_WEIGHTS and rows.total <= _FEW_ROWS
-    streamed, widens_panels = stored if streams else None, stored != dtype and not streams
+    streams = not live and left.depth * right.columns >= _STREAMED_WEIGHTS and _are_few(rows.total)
+    widens_panels = (stored != dtype) * (1 - streams)
+
+    def strip_of(size: Tile, masked: int) -> int:
+        return whichever(streams, lambda few: strip.address(dtype, size, adjacent, masked, sink.form, stored if few else None))
+
     assert adjacent or band or not halves
     panel_at = round_up(CACHE_LINE + 8 * block_rows, CACHE_LINE)
     band_at = panel_at + round_up(left.depth * tile.width * dtype.itemsize, CACHE_LINE) * (live or widens_panels)
     record = _Product(
         multiply_rows=multiply_rows.address(),
-        strip=strip.address(dtype, tile, adjacent, 0, sink.form, streamed)
-        if live or right.columns >= tile.width
-        else 0,
-        tail_strip=strip.address(dtype, tail, adjacent, masked, sink.form, streamed) if live or rest else 0,
+        strip=strip_of(tile, 0) if live or right.columns >= tile.width else 0,
+        tail_strip=strip_of(tail, masked) if live or rest else 0,
         pack=pack_panel.address(right.data.dtype, tile) if live else 0,
-        widen_panel=widen_run.address(stored) if widens_panels else 0,
+        widen_panel=whichever(widens_panels, lambda widens: widen_run.address(stored) if widens else 0),
         widen_left=0 if not halves else widen_run.address(F16) if band else widen_rows.address(),
         sink=sink.words,
         a=left.view,
@@ -359,8 +378,8 @@ def _describe(
         b=right.data,
         b_row_stride=right.row_stride,
         b_column_stride=right.column_stride,
-        spans=np.ascontiguousarray(spans, np.int64),
-        span_count=len(spans),
+        spans=spans.table,
+        span_count=spans.total,
         row_count=rows.total,
         block_rows=block_rows,
         columns=right.columns,
@@ -371,15 +390,26 @@ def _describe(
         row_blocks=split.row_blocks,
         groups=split.groups,
         panels_outside=split.panels_outside,
-        fetches_rows=adjacent and not (band or halves) and split.groups == 1 and split.row_blocks > 2 * machine.threads,
+        fetches_rows=adjacent and not (band or halves) and _reads_rows_once(machine, split),
         panel_at=panel_at,
         band_at=band_at,
     )
     return record, band_at + (_band_bytes(band, rows, block_rows) if band else halves * block_rows * left.depth * 4)
 
 
+@deferred
 def _band_bytes(band: Band, rows: Rows, block_rows: int) -> int:
     line_ends = ceil_div(block_rows - 1, rows.pixels)
     image_ends = min(ceil_div(line_ends, rows.lines), rows.images - 1)
     lines = line_ends * band.step + image_ends * max(band.padded_height - rows.lines * band.step, 0) + band.span
     return min(lines, rows.images * band.padded_height) * band.planes * band.plane_bytes
+
+
+@deferred
+def _are_few(rows: int) -> bool:
+    return rows <= _FEW_ROWS
+
+
+@deferred
+def _reads_rows_once(machine: Machine, split: Split) -> bool:
+    return split.groups == 1 and split.row_blocks > 2 * machine.threads

@@ -23,7 +23,7 @@ from dualnet.support.integers import ceil_div, round_up
 from dualnet_cpu.host.allocation import CACHE_LINE, aligned_zeros
 from dualnet_cpu.host.target import Target
 from dualnet_cpu.kernels.common.families import family
-from dualnet_cpu.kernels.common.launch import MAX_JOBS, CpuKernel, Launch, Machine, job_count, multiples
+from dualnet_cpu.kernels.common.launch import MAX_JOBS, CpuKernel, Launch, Machine, grid_offsets, job_count
 from dualnet_cpu.kernels.common.sink import private_sink, sink_of
 from dualnet_cpu.kernels.common.strips import Tile, ranked_tiles, strip
 from dualnet_cpu.kernels.common.sweep import sweep
@@ -144,7 +144,7 @@ def _launches(machine: Machine, op: Any, size: int, tile: Tile, cut: _Cut, task:
         points=points,
         weights=packed,
         panel_width=tile.width,
-        row_offsets=multiples(cut.row_stride, cut.block_patches),
+        row_offsets=grid_offsets((cut.block_patches,), (cut.row_stride,)),
         row_stride=cut.row_stride,
         point_stride=cut.point_stride,
         product_stride=product_stride,

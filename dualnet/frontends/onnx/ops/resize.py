@@ -14,8 +14,9 @@ from dualnet.errors import require
 from dualnet.frontends.onnx.ops.common import along, distinct_axes, read_ints
 from dualnet.frontends.onnx.registry import Floats, Ints, op
 from dualnet.ir.expr import F32, F64, I32, call
-from dualnet.ir.graph import Value
+from dualnet.ir.graph import Type, Value
 from dualnet.ops.builder import Builder
+from dualnet.ir.sizes import deferred
 from dualnet.ops.pooling import Resample
 
 Coordinates = Literal[
@@ -97,13 +98,20 @@ class _Method:
         exact = _Axis(axis.source, axis.target, scale, _unrounded(axis.start), _unrounded(axis.end))
         return exact.positions(self.coordinates, F64).round(_TIE_DECIMALS)
 
-    def taps(self, b: Builder, axis: _Axis) -> Taps:
+    def reach(self, axis: _Axis) -> int:
+        """Half the number of taps, in the modes that interpolate."""
+        return math.ceil((2 if self.mode == "cubic" else 1) / (min(axis.scale, 1) if self.antialias else 1))
+
+    def tables(self, b: Builder, axis: _Axis) -> tuple[Value, Value]:
+        shape = (axis.target, 1 if self.mode == "nearest" else 2 * self.reach(axis))
+        b.limits.check_tensor(shape, F64)
+        return b.table(Type(shape, I32), _tap_table, self, axis, 0), b.table(Type(shape, F32), _tap_table, self, axis, 1)
+
+    def taps(self, axis: _Axis) -> Taps:
         if self.mode == "nearest":
             nearest = _ROUNDINGS[self.rounding](self._nearest_positions(axis))
             return nearest.clip(0, axis.source - 1).astype(I32)[:, None], np.ones((axis.target, 1))
-        shrink = min(axis.scale, 1) if self.antialias else 1
-        reach = math.ceil((2 if self.mode == "cubic" else 1) / shrink)
-        b.limits.check_tensor((axis.target, 2 * reach), F64)
+        shrink, reach = min(axis.scale, 1) if self.antialias else 1, self.reach(axis)
         at = axis.positions(self.coordinates, F64)[:, None]
         cells = np.floor(at) + np.arange(1 - reach, reach + 1)
         distance = np.abs(cells - at) * shrink
@@ -118,6 +126,10 @@ class _Method:
         return _without_idle_taps(*taps) if shrink < 1 or self.exclude_outside else taps
 
 
+def _tap_table(method: _Method, axis: _Axis, which: int) -> np.ndarray:
+    return method.taps(axis)[which]
+
+
 def _without_idle_taps(cells: np.ndarray, weights: np.ndarray) -> Taps:
     """Taps that only fill the table share the heaviest one's work, since zero times NaN or infinity is NaN."""
     heaviest = np.abs(weights).argmax(1, keepdims=True)
@@ -126,7 +138,7 @@ def _without_idle_taps(cells: np.ndarray, weights: np.ndarray) -> Taps:
     return np.where(sharing, np.take_along_axis(cells, heaviest, 1), cells), np.where(sharing, share, weights)
 
 
-def _resample(b: Builder, x: Value, tables: dict[int, Taps]) -> Value:
+def _resample(b: Builder, x: Value, tables: dict[int, tuple[Value, Value]]) -> Value:
     """Two axes at a time. The others become the batch and the features."""
     pending = sorted(tables)
     while pending:
@@ -134,26 +146,25 @@ def _resample(b: Builder, x: Value, tables: dict[int, Taps]) -> Value:
         others = [axis for axis in range(x.rank) if axis not in pair]
         kept, sizes = [x.shape[axis] for axis in others], [x.shape[axis] for axis in pair]
         image = (math.prod(kept[:1]), math.prod(kept[1:]), *(1, *sizes)[-2:])
-        both = [(np.zeros((1, 1)), np.ones((1, 1))), *(tables[axis] for axis in pair)][-2:]
-        constants = [b.constant(table, dtype) for taps in both for table, dtype in zip(taps, (I32, F32), strict=True)]
-        y = b.add(Resample(), b.reshape(b.transpose(x, others + pair), image), *constants)
+        down, across = [(b.constant([[0]], I32), b.constant([[1]], F32)), *(tables[axis] for axis in pair)][-2:]
+        y = b.add(Resample(), b.reshape(b.transpose(x, others + pair), image), *down, *across)
         x = b.transpose(b.reshape(y, (*kept, *y.shape[-len(pair) :])), np.argsort(others + pair))
     return x
 
 
 def _resize(b: Builder, x: Value, axes: dict[int, _Axis], methods: dict[int, _Method]) -> Value:
     shape = tuple(axes[index].target if index in axes else size for index, size in enumerate(x.shape))
-    require(min(shape, default=0) >= 0 and (x.size or 0 in shape), f"cannot resize {x} to {list(shape)}")
+    require(all(size >= 0 for size in shape) and (x.size or 0 in shape), f"cannot resize {x} to {list(shape)}")
     b.limits.check_tensor(shape, x.dtype)
     if 0 in shape:
-        return b.constant(np.zeros(shape, x.dtype))
+        return b.zeros(Type(shape, x.dtype))
     changed = {index: axis for index, axis in axes.items() if axis != _Axis(axis.source, axis.source, 1)}
-    tables = {index: methods[index].taps(b, axis) for index, axis in changed.items()}
+    tables = {index: methods[index].tables(b, axis) for index, axis in changed.items()}
     if x.dtype.kind == "f":
         return _resample(b, x, tables)
     if all(method.mode == "nearest" for method in methods.values()):
         for index, (cells, _) in tables.items():
-            x = b.gather(x, b.constant(cells[:, 0]), index)
+            x = b.gather(x, b.squeeze(cells, 1), index)
         return x
     real = _resample(b, b.cast(x, F32 if x.dtype.itemsize <= 2 else F64), tables)
     return b.map(lambda v: call("rint", v).cast(x.dtype), real)
@@ -163,9 +174,19 @@ def _by_scales(x: Value, chosen: list[int], scales: Floats) -> list[_Axis]:
     require(len(scales) == len(chosen), f"it needs {len(chosen)} scales, but has {len(scales)}")
     require(all(0 < scale < 1 << 31 for scale in scales), f"its scales {list(scales)} must be positive and finite")
     sizes = [x.shape[index] for index in chosen]
-    return [
-        _Axis(n, int(np.float32(n) * np.float32(s)) if s != 1 else n, s) for n, s in zip(sizes, scales, strict=True)
-    ]
+    return [_Axis(n, _scaled(n, scale), scale) for n, scale in zip(sizes, scales, strict=True)]
+
+
+def _scaled(size: int, scale: float) -> int:
+    """The product is taken in float32, which is exact for the usual scales."""
+    numerator, denominator = float(scale).as_integer_ratio()
+    if scale == 1 or (numerator < 64 and size * numerator < 1 << 24):
+        return size * numerator // denominator
+    return deferred(_rounded_product)(size, scale)
+
+
+def _rounded_product(size: int, scale: float) -> int:
+    return int(np.float32(size) * np.float32(scale))
 
 
 def _by_sizes(x: Value, chosen: list[int], targets: Ints, policy: str) -> list[_Axis]:

@@ -18,6 +18,7 @@ from dualnet.ops.convolution import Conv, ConvTranspose
 from dualnet.ops.overlap_add import overlap_add
 from dualnet.ops.pooling import Pool
 from dualnet.ops.window import Window
+from dualnet.ir.sizes import largest
 from dualnet.support.integers import ceil_div
 
 AutoPad = Literal["NOTSET", "SAME_UPPER", "SAME_LOWER", "VALID", ""]
@@ -36,12 +37,12 @@ def make_window(
     axes = zip(shape[2:], window.stride, window.span, strict=True)
     totals = [0 if auto_pad == "VALID" else (ceil_div(n, step) - 1) * step + span - n for n, step, span in axes]
     padded = _share_padding(window, totals, auto_pad)
-    require(padded == window or not any(pads), f"its pads {list(pads)} contradict auto_pad={auto_pad}")
+    require(not any(pads) or padded == window, f"its pads {list(pads)} contradict auto_pad={auto_pad}")
     return padded
 
 
 def _share_padding(window: Window, totals: list[int], auto_pad: str) -> Window:
-    smaller, larger = (tuple((max(total, 0) + odd) // 2 for total in totals) for odd in (0, 1))
+    smaller, larger = (tuple((largest(total, 0) + odd) // 2 for total in totals) for odd in (0, 1))
     before, after = (smaller, larger) if auto_pad == "SAME_UPPER" else (larger, smaller)
     return replace(window, before=before, after=after)
 
@@ -108,8 +109,8 @@ def make_pool(mode: str, x: Value, *, kernel_shape: Ints, ceil_mode: bool = Fals
     ):
         room = n + before + after - span
         count = (ceil_div(room, step) if ceil_mode else room // step) + 1
-        size.append(count - (ceil_mode and (count - 1) * step >= n + before))  # no window starts beyond the image
-    require(min(size) >= 0 or not x.size, f"the window {list(window.span)} is larger than the padded input {x}")
+        size.append(count - (ceil_mode and after + step > span and (count - 1) * step >= n + before))  # no window starts beyond the image
+    require(all(count >= 0 for count in size) or not x.size, f"the window {list(window.span)} is larger than the padded input {x}")
     return Pool(mode, window, tuple(max(count, 0) for count in size))
 
 
