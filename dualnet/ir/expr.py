@@ -94,6 +94,7 @@ class Instruction(NamedTuple):
 class Expr:
     """The last instruction is the result."""
 
+    holds_sizes = False
     instructions: tuple[Instruction, ...]
 
     @property

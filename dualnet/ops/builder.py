@@ -81,7 +81,7 @@ class Builder:
             constants = [value.constant for value in inputs if value.constant is not None]
             if len(constants) == len(inputs) and not is_free(op):
                 return self._fold(pinned(op), constants, pinned(types))
-            if all(map(is_small, (*inputs, *types))):
+            if all(map(is_small, inputs)) and all(map(is_small, types)):
                 return self.follow(op, inputs, types)
             if len(constants) == len(inputs):  # such as a slice of free length, which kernels must not take for weights
                 inputs = (self._table_of(inputs[0], constants[0]), *inputs[1:])
@@ -110,7 +110,7 @@ class Builder:
         content = deferred(array_of)(elements, kind)
         return self._table_of(kind, content) if isinstance(content, Formula) else self.constant(content)
 
-    def _table_of(self, kind: Type | Value, content: Formula | Constant) -> Value:
+    def _table_of(self, kind: Type | Value, content: Any) -> Value:
         key = content.key if isinstance(content, Constant) else content.number
         return self._tables.setdefault(key, Value(kind.shape, kind.dtype, table=content))
 
@@ -146,7 +146,7 @@ class Builder:
         """The content of a value that decides a shape or a branch. The plan then serves only that content."""
         if (content := value.constant or value.table) is None:
             raise ModelError(f"{value} must be a constant")
-        return content.array() if isinstance(content, Constant) else pinned(content)
+        return content.array() if isinstance(content, Constant) else content.pin()
 
     def elements(self, value: Value) -> Elements:
         """The same as numbers in C order, which stay free if they are."""

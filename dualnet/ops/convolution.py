@@ -82,7 +82,7 @@ class ConvTranspose(Op):
 
     def infer(self, x: Value, weights: Value) -> Type:
         _check_operands(x, weights, self.window, self.groups)
-        if len(self.size) != self.window.rank or min(self.size) < 1:
+        if len(self.size) != self.window.rank or any(size < 1 for size in self.size):
             raise ModelError(f"the output size must be {self.window.rank} positive numbers, but is {self.size}")
         return Type((x.shape[0], weights.shape[0], *self.size), x.dtype)
 

@@ -15,6 +15,7 @@ from dualnet.errors import DualnetError, InputError, ModelError, describe_shape
 from dualnet.ir.expr import F16, F32, compute_dtype
 from dualnet.ir.graph import Op, Shape, Type, Value
 from dualnet.ir.layout import DTYPES, dtype_name, whole_numbers
+from dualnet.ir.sizes import pinned
 from dualnet.ops.builder import Builder
 
 _IDENTIFIER = re.compile(r"[A-Za-z][A-Za-z0-9_]*")
@@ -140,7 +141,7 @@ class Custom(Op):
         if self.definition.shape is None:
             return shapes[0]
         with self.calling("shape rule"):
-            shape = whole_numbers(self.definition.shape(*shapes, **self.attributes), "the result of a shape rule")
+            shape = whole_numbers(self.definition.shape(*pinned(shapes), **self.attributes), "the result of a shape rule")
         if min(shape, default=0) < 0:
             raise ModelError(f"the shape rule of the custom op {self.label!r} gave {shape}")
         return shape

@@ -6,6 +6,7 @@ import copy
 import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 from dualnet.backend import Backend, Executable, Kernel, KernelFailure
 from dualnet.ir.constant import Constant
@@ -75,7 +76,7 @@ class Plan:
         self.tables: list[AnyArray] = []
         """What must follow the inputs that the request gives."""
         self._upload = selector.backend.upload
-        contents = [value.table for value in graph.inputs if value.table is not None]
+        contents: list[Any] = [value.table for value in graph.inputs if value.table is not None]
         contents = [selector.uploads.get(x, "table", self._upload) if isinstance(x, Constant) else x for x in contents]
         sized = [(node.op, *(x.shape for x in node.outputs)) for node in graph.nodes if scope and scope.sources]
         is_general = contents or holds_symbols(([x.shape for x in graph.inputs], sized))
@@ -128,21 +129,26 @@ class _Case(Plan):
     def run(self, inputs: Sequence[AnyArray], run_stage: StageRunner | None = None) -> list[AnyArray]:
         return super().run(inputs, run_stage) if run_stage else _run(self._general.graph, self._runnable, inputs)
 
+    def __getattr__(self, name: str) -> Any:
+        if name not in ("graph", "choices", "stages"):
+            raise AttributeError(name)
+        return self._resolved[name]
+
     @cached_property
-    def _resolved(self) -> tuple[Graph, Graph, dict[Node, Choice], list[Stage]]:
-        general, resolver, stages = self._general, Resolver(self._binding), []
+    def _resolved(self) -> dict[str, Any]:
+        resolver, stages = Resolver(self._binding), []
         for stage in self._runnable:
             executable = copy.copy(stage.executable)
             executable.steps = [(resolver.node(node), kernel) for node, kernel in executable.steps]
             stages.append(Stage(stage.backend, resolver.graph(stage.graph), executable))
-        graph, traced = resolver.graph(general.graph), resolver.graph(general._traced.restore())
-        traced.inputs += [replace(table) for table in graph.inputs[len(traced.inputs) :]]  # those that passes made
-        return graph, traced, {resolver.node(node): choice for node, choice in general.choices.items()}, stages
+        choices = {resolver.node(node): choice for node, choice in self._general.choices.items()}
+        return {"graph": resolver.graph(self._general.graph), "choices": choices, "stages": stages}
 
-    graph, traced, choices, stages = (  # type: ignore[assignment]
-        property(lambda self, index=index: self._resolved[index])
-        for index in range(4)  # type: ignore[misc]
-    )
+    @cached_property
+    def traced(self) -> Graph:
+        traced = Resolver(self._binding).graph(self._general._traced.restore())
+        traced.inputs += [replace(table) for table in self.graph.inputs[len(traced.inputs) :]]  # those that passes made
+        return traced
 
 
 def _run(

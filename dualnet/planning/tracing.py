@@ -257,7 +257,7 @@ def _conclude(tracer: _Tracer, program: Program, eager: list[Statement], rest: l
     graph.trim()
     read = graph.uses()
     graph.inputs = [value for value in tracer.slots if read[value]]
-    free = {
+    free: dict[str, FreeAxes] = {
         name: tuple(axis for axis, size in enumerate(value.shape) if is_free(size))
         for name in exports
         if isinstance(value := tracer.lookup(name), Value)

@@ -1,22 +1,16 @@
 """The tuning modes, on a backend whose kernels' times and faults the test decides, and then on the real ones."""
 
 import json
-from pathlib import Path
 
 import numpy as np
 import pytest
 
 import dualnet as dn
-import dualnet_opencl
 from dualnet.backend import Kernel, discovery
-from dualnet.ir.graph import Value
-from dualnet.ops.builder import Builder
-from dualnet.ops.matmul import MatMul
-from dualnet.options import Options
 from dualnet.planning import tuning
 from dualnet.reference import Reference
 from graphs import network, random
-from opencl.cases import CASES, check
+from opencl.cases import CASES
 
 X = random((3, 4))
 
@@ -148,5 +142,3 @@ def test_real_kernels(native_backend, tmp_path):
     assert set(table.values()) <= {step.kernel for step in net.explain().steps}
     reference, _ = network(case.function, *case.arrays, backend="reference")
     np.testing.assert_allclose(net.run(feeds)["y0"], reference.run(feeds)["y0"], atol=1e-4)
-
-

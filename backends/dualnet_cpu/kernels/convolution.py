@@ -2,25 +2,33 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
 from functools import partial
-
-import numpy as np
 
 from dualnet.backend.strides import CHANNELS_LAST, Arrangement, View
 from dualnet.ir.expr import F16, compute_dtype
 from dualnet.ir.graph import Node
 from dualnet.ir.layout import DTYPE_NAMES
+from dualnet.ir.sizes import same
 from dualnet.ops.convolution import Conv
 from dualnet.ops.elementwise import unfuse
 from dualnet.ops.window import Window, is_planar
 from dualnet.schedule import Task
 from dualnet_cpu.kernels.common.families import family
 from dualnet_cpu.kernels.common.launch import CpuKernel, Launch, Lines, Machine, grid_offsets
-from dualnet_cpu.kernels.common.products import Band, Left, Right, Rows, Spans, group_spans, multiply, multiply_lines, packed
+from dualnet_cpu.kernels.common.products import (
+    Band,
+    Left,
+    Right,
+    Rows,
+    Spans,
+    group_spans,
+    multiply,
+    multiply_lines,
+    packed,
+)
 from dualnet_cpu.kernels.common.sink import Sink, sink_of
-import math
-from dualnet.ir.sizes import same
 from dualnet_cpu.kernels.common.strips import Tile, ranked_tiles
 
 _FEW_CHANNELS = 4  # an image of so few, as a network's input is, is read in whatever order it lies
@@ -89,5 +97,7 @@ def _image_rows(x: View, window: Window, positions: tuple[int, ...], group_chann
         image = band.padded_height * line
     rows = Rows(batch, image, positions[0], line * window.stride[0], positions[1], pixel * window.stride[1])
     terms = (*window.size, group_channels)
-    offsets = None if adjacent else grid_offsets(terms, (window.dilation[0] * line, window.dilation[1] * pixel, channel))
+    offsets = (
+        None if adjacent else grid_offsets(terms, (window.dilation[0] * line, window.dilation[1] * pixel, channel))
+    )
     return Left(x, rows, math.prod(terms), offsets, band), channel

@@ -12,6 +12,7 @@ from dualnet.backend.strides import Arrangement, View, dense_strides
 from dualnet.ir.constant import Constant
 from dualnet.ir.graph import Node, Shape
 from dualnet.ir.layout import DTYPE_NAMES
+from dualnet.ir.sizes import deferred
 from dualnet.ops.elementwise import unfuse
 from dualnet.ops.matmul import MatMul
 from dualnet.schedule import Task
@@ -19,7 +20,6 @@ from dualnet_cpu.kernels.common.families import family
 from dualnet_cpu.kernels.common.launch import MAX_JOBS, CpuKernel, Launch, Machine, grid_offsets
 from dualnet_cpu.kernels.common.products import Left, Right, Rows, Spans, multiply, packed
 from dualnet_cpu.kernels.common.sink import sink_of
-from dualnet.ir.sizes import deferred
 from dualnet_cpu.kernels.common.strips import Tile, ranked_tiles
 
 _TYPICAL_SIZE = 384  # stands in for the width of a live matrix, so that the tile does not change with it

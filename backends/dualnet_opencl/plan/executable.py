@@ -71,6 +71,8 @@ class _Pace:
 
 
 class ClExecutable(Executable):
+    _arena_sizes: list[int]
+
     def __init__(self, resources: Resources, graph: Graph, kernels: Mapping[Node, Kernel]) -> None:
         self._resources, self._runtime, self._pool = resources, resources.runtime, resources.workspaces
         self._tasks = schedule(graph, kernels, copier, resources.share_buffers).tasks

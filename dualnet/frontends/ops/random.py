@@ -39,7 +39,7 @@ def draw(b: Builder, state: Value, shape: Shape, stream: int, transform: Callabl
 
     `state` is the program's `RANDOM_STATE`.
     """
-    if min(shape, default=0) < 0:
+    if any(size < 0 for size in shape):
         raise ModelError(f"the shape {list(shape)} has a negative size")
     counters = b.reshape(b.cast(iota(b, math.prod(shape)), np.uint32), shape)
     if counters.size > 1 << 32:

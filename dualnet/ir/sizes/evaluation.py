@@ -76,8 +76,8 @@ class _Code:
             return self._define(f"f{nest.number}", lambda: self._spell_formula(nest))
         if type(nest) is int:
             return f"({nest})"
-        if (open_up := nests.opener(type(nest))) and next(nests.leaves(nest, Symbolic), None) is not None:
-            return self._spell_call(*open_up(nest))
+        if (parts := nests.opened(nest)) and next(nests.leaves(nest, Symbolic), None) is not None:
+            return self._spell_call(*parts)
         name = f"c{id(nest)}"
         self._globals[name] = nest
         return name

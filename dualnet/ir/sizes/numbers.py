@@ -172,9 +172,9 @@ class Size(Symbolic):
 def identity(nest: Any) -> Hashable:
     """A key that pins nothing. It is equal only for nests that are equal in every request."""
     if isinstance(nest, Formula | Size):
-        return type(nest), nest.number
-    if open_up := nests.opener(type(nest)):
-        return type(nest), *[item if type(item) is int else identity(item) for item in open_up(nest)[1]]
+        return isinstance(nest, Size), "number", nest.number
+    if parts := nests.opened(nest):
+        return type(nest), *[item if type(item) is int else identity(item) for item in parts[1]]
     if isinstance(nest, float | np.floating):  # the two zeros differ, and NaN is itself
         return repr(nest)
     return (type(nest), nest) if isinstance(nest, Hashable) else (id, id(nest))

@@ -26,6 +26,7 @@ _SHORTEST_JOB, _LONGEST_JOB = 6e3, 2e7  # in cycles
 class Machine:
     """What a kernel family may know of the backend."""
 
+    holds_sizes = False
     target: Target
     threads: int
     l2_bytes: int

@@ -11,6 +11,7 @@ import numpy as np
 from dualnet.backend.strides import View
 from dualnet.ir.constant import Constant
 from dualnet.ir.expr import F16, compute_dtype
+from dualnet.ir.sizes import deferred, largest, smallest
 from dualnet.support.integers import ceil_div, round_up
 from dualnet_cpu.codegen.native import outer_loop
 from dualnet_cpu.codegen.primitives import call, clear, copy, inlined, load, read, store
@@ -20,7 +21,6 @@ from dualnet_cpu.kernels.common.sink import Sink
 from dualnet_cpu.kernels.common.storage import narrowest
 from dualnet_cpu.kernels.common.strips import Factors, Panel, Place, Tile, pack_panel, pack_panels, strip, tile_of
 from dualnet_cpu.kernels.common.sweep import Block
-from dualnet.ir.sizes import deferred, largest, smallest
 from dualnet_cpu.kernels.common.widening import widen_rows, widen_run
 
 _LARGEST_BLOCK_BYTES, _BANDED_BLOCK_BYTES = 3 << 20, 64 << 10
@@ -334,7 +334,9 @@ def multiply_lines(
     machine: Machine, tile: Tile, left: Left, right: Right, spans: Spans, sink: Sink, most: int
 ) -> Lines:
     row_bytes = 4 * (left.depth + right.columns)
-    block_rows = smallest(most * left.rows.pixels, largest(_BANDED_BLOCK_BYTES // row_bytes // tile.rows, 8) * tile.rows)
+    block_rows = smallest(
+        most * left.rows.pixels, largest(_BANDED_BLOCK_BYTES // row_bytes // tile.rows, 8) * tile.rows
+    )
     record, scratch = _describe(machine, tile, left, right, spans, sink, Split(1, 1), block_rows)
     return Lines(product_lines.address(), record, scratch)
 
@@ -357,7 +359,9 @@ def _describe(
     widens_panels = (stored != dtype) * (1 - streams)
 
     def strip_of(size: Tile, masked: int) -> int:
-        return whichever(streams, lambda few: strip.address(dtype, size, adjacent, masked, sink.form, stored if few else None))
+        return whichever(
+            streams, lambda few: strip.address(dtype, size, adjacent, masked, sink.form, stored if few else None)
+        )
 
     assert adjacent or band or not halves
     panel_at = round_up(CACHE_LINE + 8 * block_rows, CACHE_LINE)

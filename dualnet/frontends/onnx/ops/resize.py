@@ -15,8 +15,8 @@ from dualnet.frontends.onnx.ops.common import along, distinct_axes, read_ints
 from dualnet.frontends.onnx.registry import Floats, Ints, op
 from dualnet.ir.expr import F32, F64, I32, call
 from dualnet.ir.graph import Type, Value
-from dualnet.ops.builder import Builder
 from dualnet.ir.sizes import deferred
+from dualnet.ops.builder import Builder
 from dualnet.ops.pooling import Resample
 
 Coordinates = Literal[
@@ -105,7 +105,9 @@ class _Method:
     def tables(self, b: Builder, axis: _Axis) -> tuple[Value, Value]:
         shape = (axis.target, 1 if self.mode == "nearest" else 2 * self.reach(axis))
         b.limits.check_tensor(shape, F64)
-        return b.table(Type(shape, I32), _tap_table, self, axis, 0), b.table(Type(shape, F32), _tap_table, self, axis, 1)
+        return b.table(Type(shape, I32), _tap_table, self, axis, 0), b.table(
+            Type(shape, F32), _tap_table, self, axis, 1
+        )
 
     def taps(self, axis: _Axis) -> Taps:
         if self.mode == "nearest":

@@ -13,12 +13,12 @@ from dualnet.frontends.ops.indexing import scatter_nd
 from dualnet.frontends.ops.windows import places_of_maxima
 from dualnet.ir.expr import I64, call
 from dualnet.ir.graph import Shape, Value
+from dualnet.ir.sizes import largest
 from dualnet.ops.builder import Builder
 from dualnet.ops.convolution import Conv, ConvTranspose
 from dualnet.ops.overlap_add import overlap_add
 from dualnet.ops.pooling import Pool
 from dualnet.ops.window import Window
-from dualnet.ir.sizes import largest
 from dualnet.support.integers import ceil_div
 
 AutoPad = Literal["NOTSET", "SAME_UPPER", "SAME_LOWER", "VALID", ""]
@@ -109,8 +109,13 @@ def make_pool(mode: str, x: Value, *, kernel_shape: Ints, ceil_mode: bool = Fals
     ):
         room = n + before + after - span
         count = (ceil_div(room, step) if ceil_mode else room // step) + 1
-        size.append(count - (ceil_mode and after + step > span and (count - 1) * step >= n + before))  # no window starts beyond the image
-    require(all(count >= 0 for count in size) or not x.size, f"the window {list(window.span)} is larger than the padded input {x}")
+        size.append(
+            count - (ceil_mode and after + step > span and (count - 1) * step >= n + before)
+        )  # no window starts beyond the image
+    require(
+        all(count >= 0 for count in size) or not x.size,
+        f"the window {list(window.span)} is larger than the padded input {x}",
+    )
     return Pool(mode, window, tuple(max(count, 0) for count in size))
 
 

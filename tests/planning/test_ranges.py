@@ -1,0 +1,58 @@
+"""A plan that is reused beyond its range gives a silent wrong answer. So series of shapes run on one network, and each
+result is compared with that of a plan for its exact shapes."""
+
+import copy
+
+import numpy as np
+import onnx
+import pytest
+
+from frontends.onnx import node_cases
+from random_graphs.changing import check_changing_graph, check_series
+
+
+@pytest.mark.parametrize("seed", range(24))
+def test_random_graphs(seed):
+    check_changing_graph(seed, "cpu")
+
+
+@pytest.mark.parametrize("seed", range(100, 108))
+def test_random_graphs_in_opencl(seed):
+    check_changing_graph(seed, "opencl")
+
+
+def case_series(case):
+    """The case with all its sizes free. Each size in turn changes, in all the axes that have it."""
+    proto, feeds = copy.deepcopy(case.model), node_cases.feeds_of(case, case.data_sets[0][0])
+    for info in (*proto.graph.input, *proto.graph.output):
+        for dimension in info.type.tensor_type.shape.dim:
+            dimension.Clear()
+    del proto.graph.value_info[:]
+    arrays = {name: x for name, x in feeds.items() if isinstance(x, np.ndarray)}
+    series = [feeds]
+    for old in sorted({size for x in arrays.values() for size in x.shape if size > 1})[:3]:
+        for new in (old + 1, 2, 1, 0, 2 * old):
+            shapes = {name: [new if size == old else size for size in x.shape] for name, x in arrays.items()}
+            series.append(feeds | {name: np.resize(x, shapes[name]) for name, x in arrays.items()})
+    return proto, [*series, feeds]
+
+
+def suitable_cases():
+    """One case of each op, from those that pass."""
+    listed, cases = node_cases.listed(), {}
+    for case in node_cases.all_cases():
+        kinds = {node.op_type for node in case.model.graph.node}
+        if case.name not in listed and not kinds & node_cases.RANDOM_OPS:
+            cases.setdefault(case.model.graph.node[0].op_type if len(kinds) == 1 else "several", []).append(case)
+    return cases
+
+
+@pytest.mark.parametrize("part", range(4))
+def test_node_cases(part):
+    for cases in list(suitable_cases().values())[part::4]:
+        case = cases[len(cases) // 2]
+        try:
+            check_series(*case_series(case), "cpu", tolerance=4e-3)
+        except Exception as error:
+            error.add_note(f"in {case.name} of onnx {onnx.__version__}")
+            raise
