@@ -141,7 +141,9 @@ class Custom(Op):
         if self.definition.shape is None:
             return shapes[0]
         with self.calling("shape rule"):
-            shape = whole_numbers(self.definition.shape(*pinned(shapes), **self.attributes), "the result of a shape rule")
+            shape = whole_numbers(
+                self.definition.shape(*pinned(shapes), **self.attributes), "the result of a shape rule"
+            )
         if min(shape, default=0) < 0:
             raise ModelError(f"the shape rule of the custom op {self.label!r} gave {shape}")
         return shape

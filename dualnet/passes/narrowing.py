@@ -18,7 +18,7 @@ def slice_early(b: Rewriter, node: Node) -> Value | None:
     cut, whole = node.op, node.inputs[0]
     if not isinstance(cut, Slice) or not whole.node or b.uses[whole] != 1:
         return None
-    if typical(2 * node.output.size - whole.size) > 0:
+    if 2 * typical(node.output.size) > typical(whole.size):
         return None
     op, inputs = whole.node.op, whole.node.inputs
 

@@ -10,7 +10,6 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import dualnet as dn
-from dualnet.planning import runner
 from network import served
 
 CALLS = {"cpu": 10_000, "opencl": 1_000} if served.FULL_SIZE else {"cpu": 800, "opencl": 120}
@@ -51,6 +50,7 @@ def test_eight_threads_with_mixed_shapes_match_serial_results_in_steady_memory(n
 
 
 LOADS = """
+from dualnet.planning import segments
 import threading
 backend, loads = sys.argv[1], int(sys.argv[2])
 content, kept = served.model(features=256).SerializeToString(), []
@@ -77,7 +77,7 @@ def test_loading_and_closing_leaves_no_memory_and_no_thread(native_backend):
 
 
 def test_threads_may_evict_each_others_plans(monkeypatch):
-    monkeypatch.setattr(runner, "MAX_PLANS", 2)
+    monkeypatch.setattr(segments, "MAX_PLANS", 2)
     net, cases = dn.load(served.model(), backend="cpu"), [served.feeds(shape) for shape in served.SHAPES]
     expected = [net.run(case) for case in cases]
     as_float64 = [{"x": case["x"].astype(float)} for case in cases]  # which takes no shortcut past the plans

@@ -8,6 +8,7 @@ import pytest
 
 from dualnet.ir.constant import Constant
 from dualnet.planning import runner
+from dualnet.planning.segments import MAX_PLANS
 from frontends.onnx.build import declare, graph, ints, load, model, node, single
 from graphs import assert_close, random
 
@@ -19,8 +20,8 @@ def plans(monkeypatch):
     """A weak reference to every plan that is built."""
     built, build = [], runner.Plan
 
-    def recording(*arguments):
-        built.append(weakref.ref(plan := build(*arguments)))
+    def recording(*arguments, **options):
+        built.append(weakref.ref(plan := build(*arguments, **options)))
         return plan
 
     monkeypatch.setattr(runner, "Plan", recording)
@@ -57,36 +58,36 @@ def test_changing_shapes_stay_right_on_real_kernels(backend):
             assert_close(net.run({"x": x})["y"], attention(x), 1e-5)
 
 
-def test_a_new_shape_reads_no_weights_again(native_backend, monkeypatch):
+def test_a_new_plan_reads_no_weights_again(native_backend, monkeypatch):
     with load(attention_model(), native_backend) as net:
         net.run({"x": random((2, 20, 24))})
         shapes, array = [], Constant.array
         monkeypatch.setattr(Constant, "array", lambda self: shapes.append(self.shape) or array(self))
-        net.run({"x": random((2, 21, 24))})
+        net.run({"x": random((1, 21, 24))})
     assert shapes
     assert W.shape not in shapes
 
 
 def test_plans_are_reused_and_old_ones_are_freed(plans):
     with load(attention_model()) as net:
-        for length in range(1, 3 * runner.MAX_PLANS):
+        for length in range(1, 3 * MAX_PLANS):
             for repeated in (length, 1):
                 net.run({"x": random((1, repeated, 24))})
         gc.collect()
-        assert len(plans) == 3 * runner.MAX_PLANS - 1
-        assert sum(plan() is not None for plan in plans) <= runner.MAX_PLANS + 16  # the hot path keeps a few
+        assert len(plans) == 3 * MAX_PLANS - 1
+        assert sum(plan() is not None for plan in plans) <= MAX_PLANS + 16  # the hot path keeps a few
 
 
-def test_a_fed_shape_is_part_of_the_plans_key(backend, plans):
+def test_a_fed_shape_is_followed(backend, plans):
     proto, _ = single("Reshape", W, ints(0, 0), fed=2)
     with load(proto, backend) as net:
         for shape in [(2, 288), (288, 2), (2, 288)]:
             assert_close(net.run({"x0": W, "x1": ints(*shape)})["y0"], W.reshape(shape))
-    assert len(plans) == 2
+    assert len(plans) == (2 if backend == "reference" else 1)
 
 
 def test_a_model_of_many_segments_keeps_all_their_plans(plans):
-    count = 2 * runner.MAX_PLANS
+    count = 2 * MAX_PLANS
     nodes = [node("Compress", f"x{i},keep", f"x{i + 1}") for i in range(count)]
     with load(model(nodes, {"x0": W}, f"x{count}", {"keep": np.ones(24, bool)})) as net:
         for _ in range(2):

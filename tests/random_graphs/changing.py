@@ -89,7 +89,9 @@ class _Graph:
         return self("Relu", self("Conv", x, weights, strides=[self.pick([1, 1, 2])] * 2, group=groups, **padding))
 
     def image_transposed_conv(self, x):
-        return self("ConvTranspose", x, self.weights(self.channels, self.channels, *[self.pick([2, 3])] * 2), strides=[2, 2])
+        return self(
+            "ConvTranspose", x, self.weights(self.channels, self.channels, *[self.pick([2, 3])] * 2), strides=[2, 2]
+        )
 
     def image_pool(self, x):
         op = self.pick(["MaxPool", "AveragePool"])
@@ -116,7 +118,9 @@ class _Graph:
         table = self.weights(40, self.channels)
         if self.rng.random() < 0.5:
             return self("Add", x, self("Slice", table, ints(0), self.size(x, 1)))
-        return self("Add", x, self("Gather", table, self("Range", np.int64(0), self("Squeeze", self.size(x, 1)), np.int64(1))))
+        return self(
+            "Add", x, self("Gather", table, self("Range", np.int64(0), self("Squeeze", self.size(x, 1)), np.int64(1)))
+        )
 
     def sequence_attention(self, x):
         batch, length, heads = self.size(x, 0), self.size(x, 1), 1 + (self.channels % 2 == 0)
@@ -158,7 +162,9 @@ def requests(shapes, seed, count):
         sizes["m"] = rng.choice([1, sizes["n"], sizes["n"], 2])
         if rng.random() < 0.2:
             sizes["t"] = sizes["h"] = sizes["w"] = sizes["n"]
-        yield {name: rng.standard_normal([sizes.get(n, n) for n in shape], np.float32) for name, shape in shapes.items()}
+        yield {
+            name: rng.standard_normal([sizes.get(n, n) for n in shape], np.float32) for name, shape in shapes.items()
+        }
 
 
 def outcome(net, feeds):
@@ -174,7 +180,7 @@ def check_series(proto, series, backend, tolerance=2e-4, **options):
         for feeds in series:
             with load(proto) as fresh:
                 got, want = outcome(net, feeds), outcome(fresh, feeds)
-            shapes = {name: np.shape(x) for name, x in feeds.items()}
+            shapes = {name: getattr(x, "shape", None) for name, x in feeds.items()}
             if isinstance(want, Exception) or isinstance(got, Exception):
                 assert type(got) is type(want), (shapes, got, want)
                 continue

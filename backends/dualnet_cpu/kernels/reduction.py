@@ -144,7 +144,9 @@ def _launches(machine: Machine, op: AxisOp, mode: str, task: Task) -> list[Launc
     operands, tensors = len(tensors) - 1, [*tensors, x]
     line = x.shape[op.axis], tuple(view.strides[op.axis] for view in tensors)
     others = loops(tensors, [axis for axis in order_of(x.strides) if axis != op.axis], x.shape)
-    along = not others or line[1][-1] in (0, 1) or (others[-1][1][-1] != 1 and typical(line[0] - others[-1][0]) >= 0)
+    along = (
+        not others or line[1][-1] in (0, 1) or (others[-1][1][-1] != 1 and typical(line[0]) >= typical(others[-1][0]))
+    )
     if along:
         sink = make_sink(tensors, expr, operands, others, line)
         rows, columns = sink.rows, 1

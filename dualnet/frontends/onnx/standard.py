@@ -12,6 +12,7 @@ from dualnet.frontends.onnx.registry import NEWEST_OPSET
 from dualnet.frontends.source import Source
 from dualnet.ir.graph import Value
 from dualnet.ir.program import Statement
+from dualnet.ir.sizes import pinned
 from dualnet.support.locks import importing
 
 _TYPE_CODES = {dtype: code for code, dtype in NATIVE.items()}
@@ -80,7 +81,7 @@ def body(
         return schema.get_function_with_opset_version(version)
     node = helper.make_node(schema.name, ["x" if x else "" for x in inputs], [name and "y" for name in outputs])
     node.attribute.extend(_encode(name, value, schema.attributes[name].type) for name, value in attributes.items())
-    types = [helper.make_tensor_type_proto(_TYPE_CODES[x.dtype], x.shape) if x else TypeProto() for x in inputs]
+    types = [helper.make_tensor_type_proto(_TYPE_CODES[x.dtype], pinned(x.shape)) if x else TypeProto() for x in inputs]
     try:
         encoded = schema.get_context_dependent_function_with_opset_version(
             version, node.SerializeToString(), [kind.SerializeToString() for kind in types]

@@ -83,7 +83,7 @@ def _extreme(function: Callable[..., int], sizes: tuple[int, ...]) -> int:
 
 def typical(nest: T) -> T:
     """As in a made-up request of middling sizes. A choice that rests on it does not depend on which request came first,
-    and so neither does the last bit of a result."""
+    and so neither does the last bit of a result. It is for counts and strides, so what is free comes out positive."""
     return nests.replaced(nest, Symbolic, _typical)
 
 
@@ -92,7 +92,8 @@ def _typical(symbolic: Symbolic) -> Any:
     normal = scope.normal(symbolic)
     if isinstance(normal, Size):
         terms = normal.terms.items()
-        return sum(c * math.prod(_typical_formula(scope.formulas[n]) for n in monomial) for monomial, c in terms)
+        value = sum(c * math.prod(_typical_formula(scope.formulas[n]) for n in monomial) for monomial, c in terms)
+        return abs(value) or 1  # a difference of two sizes is still a count
     return _typical_formula(normal) if isinstance(normal, Formula) else normal
 
 
