@@ -1,4 +1,4 @@
-"""Free sizes against Python's own integers: wherever the guards hold, a program gives what it gives on plain numbers."""
+"""Free sizes against Python's own integers: wherever the guards hold, a program gives the same numbers."""
 
 import itertools
 import math

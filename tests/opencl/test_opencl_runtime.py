@@ -57,7 +57,7 @@ def test_new_shapes_need_no_program_and_no_memory(device):
 
 
 @pytest.mark.parametrize("precision", ["f32", "f16"])
-def test_a_gpu_has_the_programs_for_every_length_after_three(monkeypatch, precision):
+def test_a_gpu_has_the_programs_for_every_length_after_the_first(monkeypatch, precision):
     as_a_gpu(monkeypatch, ptx=90, warpgroups=True)
     asked = set()
 
@@ -74,7 +74,7 @@ def test_a_gpu_has_the_programs_for_every_length_after_three(monkeypatch, precis
     for shape in [(2, 50), (2, 51), (2, 52), (1, 1), (3, 1), (1, 9), (1, 200), (4, 500), (32, 512)]:
         net.explain({"x0": np.zeros((*shape, 384), np.float32)})
         counts.append(len(asked))
-    assert counts[0] == counts[1] < counts[2] == counts[-1]
+    assert 0 < counts[0] == counts[-1]
 
 
 def test_closing_frees_the_device_memory(device):

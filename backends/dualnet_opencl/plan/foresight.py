@@ -43,7 +43,7 @@ class Foresight:
     def _in_all_classes(self, task: Task) -> Iterator[Launch]:
         """A program holds no sizes, so the variant for so many rows can be written out on the task's own tensors."""
         node, is_image = task.node, isinstance(unfuse(task.node)[0], Conv)
-        for rows in ROW_CLASSES:
+        for rows in ROW_CLASSES if is_image else (1, *ROW_CLASSES):
             left, result = (
                 Value((rows // 16, x.shape[1], 4, 4) if is_image else (*[1] * (x.rank - 2), rows, x.shape[-1]), x.dtype)
                 for x in (node.inputs[0], node.output)
