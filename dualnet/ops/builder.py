@@ -241,7 +241,7 @@ class Builder:
     def gather(self, data: Value, indices: Value, axis: int) -> Value:
         axis = normalize_axis(axis, data.rank)
         op, size = Gather(axis), data.shape[axis]
-        if indices.constant and not data.constant:
+        if indices.constant and not data.constant and data.size:
             shape, picks = op.infer(data, indices).shape, indices.constant.array().ravel().astype(np.int64)
             if picks.size and not (-size <= picks.min() and picks.max() < size):
                 raise out_of_range(size)

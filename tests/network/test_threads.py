@@ -10,6 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import dualnet as dn
+from dualnet.planning import segments
 from network import served
 
 CALLS = {"cpu": 10_000, "opencl": 1_000} if served.FULL_SIZE else {"cpu": 800, "opencl": 120}
@@ -50,7 +51,6 @@ def test_eight_threads_with_mixed_shapes_match_serial_results_in_steady_memory(n
 
 
 LOADS = """
-from dualnet.planning import segments
 import threading
 backend, loads = sys.argv[1], int(sys.argv[2])
 content, kept = served.model(features=256).SerializeToString(), []

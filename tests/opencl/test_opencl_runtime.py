@@ -63,7 +63,7 @@ def test_a_gpu_has_the_programs_for_every_length_after_the_first(monkeypatch, pr
 
     def note(self, launches):
         asked.update(launch.source() for launch in launches)
-        return launches
+        return [programs.Program(None, 1024) for _ in launches]
 
     def layer(b, x):
         positions = b.narrow(b.constant(random((1, 512, 384))), 1, 0, x.shape[1])
@@ -137,7 +137,7 @@ def test_programs_come_back_from_the_disk_cache_and_survive_its_damage(monkeypat
     def builds_in_a_new_process():
         fresh = programs.Programs(device.context, device.target)
         fresh.uses_disk = True
-        assert native.LaunchTable([(*fresh.get([launch]), "map", 1, 1)])
+        assert native.LaunchTable([(fresh.get([launch])[0].handle, "map", 1, 2, 1)])
         return fresh.compiled
 
     assert [builds_in_a_new_process(), builds_in_a_new_process()] == [1, 0]
