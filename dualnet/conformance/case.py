@@ -1,4 +1,4 @@
-"""A case is one call of a `Topology` method, with samples in place of its tensors."""
+"""A case is one call of a `Topology` method, or a few core ops, with samples in place of its tensors."""
 
 from __future__ import annotations
 
@@ -10,9 +10,14 @@ from typing import Any
 import numpy as np
 
 from dualnet.frontends.topology import Topology
+from dualnet.ir.constant import Constant
 from dualnet.ir.expr import convert
+from dualnet.ir.graph import Value
 from dualnet.ir.layout import DTYPES, PACKED_FEATURES, WORD_BITS, Layout, to_memory
+from dualnet.ir.program import Lower, Port, Program, Statement
 from dualnet.ir.tensor import Tensor
+from dualnet.limits import Limits
+from dualnet.ops.builder import Builder
 
 
 @dataclass(frozen=True)
@@ -57,12 +62,14 @@ def with_junk(layout: Layout, logical: np.ndarray) -> Tensor:
 @dataclass(frozen=True)
 class Case:
     primitive: str
-    """The method's name."""
+    """The method's name, or the op's."""
     label: str
     arguments: Mapping[str, Any]
     """The method's keywords. A `Sample` stands for a tensor, alone or in a list."""
     exact: bool = False
     """No float is rounded in a way that a kernel may choose, so results must be equal."""
+    lower: Callable[..., list[Value]] | None = None
+    """For core ops: `lower(builder, *inputs)`, where `inputs` is the one argument."""
 
     @property
     def name(self) -> str:
@@ -82,8 +89,10 @@ class Case:
 
         return {name: visit(name, argument) for name, argument in self.arguments.items()}
 
-    def build(self) -> tuple[Topology, dict[str, Tensor]]:
-        """A topology whose one primitive has the id "out", and its feeds."""
+    def build(self) -> tuple[Topology | Program, dict[str, Tensor]]:
+        """A model whose one primitive or statement is named "out", and its feeds."""
+        if self.lower:
+            return self._program(self.lower)
         topology, feeds = Topology(), {}
 
         def declare(name: str, sample: Sample, values: np.ndarray) -> str:
@@ -94,3 +103,14 @@ class Case:
 
         getattr(topology, self.primitive)(**self.fill_in(declare), id="out")
         return topology, feeds
+
+    def _program(self, lower: Callable[..., list[Value]]) -> tuple[Program, dict[str, Tensor]]:
+        drawn = self.fill_in(lambda *parts: parts)["inputs"]
+        constants = {name: Constant.of(values) for name, sample, values in drawn if sample.constant}
+        ports = {name: Port(name, values.dtype, values.shape) for name, _, values in drawn if name not in constants}
+        count = len(lower(Builder(Limits()), *(Value(values.shape, values.dtype) for *_, values in drawn)))
+        results = ("out", *(f"out{index}" for index in range(1, count)))
+        action = Lower(lambda b, *inputs: tuple(lower(b, *inputs)))
+        statement = Statement("out", self.primitive, tuple(name for name, *_ in drawn), results, action)
+        program = Program([statement], results, constants, ports, {name: Port(name, None, None) for name in results})
+        return program, {name: Tensor(sample.layout, values) for name, sample, values in drawn if name in ports}

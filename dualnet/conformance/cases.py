@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from dualnet.conformance.case import Case, Sample, fed, fixed
+from dualnet.conformance.op_cases import OP_CASES
 from dualnet.frontends.topology.pointwise import ACTIVATIONS, ELTWISE_MODES
 from dualnet.ir.layout import PACKED_FEATURES, PLAIN_FORMATS
 
@@ -240,4 +241,5 @@ def _detection() -> Iterator[Case]:
 
 
 _FAMILIES = (_reorder, _movement, _convolution, _pooling, _normalisation, _eltwise, _activation, _detection)
-CASES: tuple[Case, ...] = tuple(case for family in _FAMILIES for case in family())
+PRIMITIVE_CASES: tuple[Case, ...] = tuple(case for family in _FAMILIES for case in family())
+CASES = PRIMITIVE_CASES + OP_CASES

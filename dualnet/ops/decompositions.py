@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 import math
-from functools import partial, singledispatch
+from functools import singledispatch
 
 import numpy as np
 
-from dualnet.ir.constant import Constant
 from dualnet.ir.expr import F32, Term, call, where
 from dualnet.ir.graph import Op, Value
 from dualnet.ir.layout import WORD_BITS
@@ -15,18 +14,17 @@ from dualnet.ops.attention import Attention, Rotate
 from dualnet.ops.attention_parts import attention_in_parts, rotate_in_parts
 from dualnet.ops.binary import U32, BinaryConv, BinaryConvToBits, PackBits, UnpackBits, word_count
 from dualnet.ops.builder import Builder
+from dualnet.ops.chirp import by_chirps, by_frames
 from dualnet.ops.convolution import Conv, ConvTranspose
 from dualnet.ops.elementwise import Fused
-from dualnet.ops.fourier import Fourier
-from dualnet.ops.movement import Pad, Transpose
-from dualnet.ops.ordering import Cumulative, TopK
+from dualnet.ops.fourier import Fourier, ShortTimeFourier
+from dualnet.ops.indexed_forms import scatter_directly, select_by_suppression
+from dualnet.ops.movement import Pad
 from dualnet.ops.overlap_add import overlap_add
 from dualnet.ops.phases import by_phases
 from dualnet.ops.pooling import Pool
-from dualnet.ops.reduction import ArgReduce, Reduce
+from dualnet.ops.proposal import SelectBoxes
 from dualnet.ops.scatter import Scatter
-
-_LONGEST_AS_PRODUCT = 512
 
 
 @singledispatch
@@ -103,53 +101,10 @@ def _pool(op: Pool, b: Builder, x: Value) -> Value | None:
     return x
 
 
-@decompose.register
-def _top_k(op: TopK, b: Builder, *inputs: Value) -> list[Value] | None:
-    if op.k != 1 or not op.largest:
-        return None
-    return [b.add(Reduce(op.axis, "max"), *inputs), b.add(ArgReduce(op.axis, "max"), *inputs)]
-
-
-@decompose.register
-def _cumulative(op: Cumulative, b: Builder, x: Value) -> Value:
-    """Each round doubles how far back the totals reach."""
-    totals, size, is_sum = b.widen(x), x.shape[op.axis], op.mode == "sum"
-    for power in range(max(size - 1, 0).bit_length()):
-        shift = [(axis == op.axis) << power for axis in range(x.rank)]
-        earlier = b.pad(b.narrow(totals, op.axis, 0, size - (1 << power)), shift, [0] * x.rank, int(not is_sum))
-        totals = b.map("add" if is_sum else "mul", totals, earlier)
-    return b.cast(totals, x.dtype)
-
-
-@decompose.register
-def _scatter(op: Scatter, b: Builder, data: Value, rows: Value, updates: Value) -> Value | None:
-    """Where the rows are known, each result is a copy of one row of the data or of the updates."""
-    if op.mode != "none" or not rows.constant or not data.size:
-        return None
-    numbers, count = np.arange(data.shape[0] + rows.size), data.shape[0]
-    sources = b.add(op, b.constant(numbers[:count]), rows, b.constant(numbers[count:]))
-    return b.gather(b.concat([data, updates], 0), sources, 0)
-
-
-@decompose.register
-def _fourier(op: Fourier, b: Builder, x: Value) -> Value | None:
-    """A short transform is a product with the transforms of the unit vectors."""
-    length = x.shape[op.axis]
-    if length > _LONGEST_AS_PRODUCT or x.dtype != F32:
-        return None
-    shape = (2 * length, 2 * length)
-    basis = Constant.derived(("Fourier", length, op.inverse), [], shape, F32, partial(_basis, op, length))
-    moving = Transpose((*(axis for axis in range(x.rank - 1) if axis != op.axis), op.axis, x.rank - 1))
-    moved = b.transpose(x, moving.order)
-    product = b.matmul(b.reshape(moved, (math.prod(moved.shape[:-2]), 2 * length)), b.constant(basis))
-    return b.transpose(b.reshape(product, moved.shape), moving.inverse)
-
-
-def _basis(op: Fourier, length: int) -> np.ndarray:
-    """Its zeros are exact: else the sign of a rounding error would decide the phase of a real signal's middle bin."""
-    units = np.eye(2 * length).reshape(-1, length, 2)
-    basis = Fourier(1, op.inverse).reference(units).reshape(2 * length, -1)
-    return np.where(np.abs(basis) < 1e-12, 0, basis).astype(F32)
+decompose.register(Scatter, scatter_directly)
+decompose.register(SelectBoxes, select_by_suppression)
+decompose.register(Fourier, by_chirps)
+decompose.register(ShortTimeFourier, by_frames)
 
 
 @decompose.register

@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from functools import partial
 
 import numpy as np
 
 from dualnet.errors import ModelError
 from dualnet.ir.expr import F16, F32
 from dualnet.ir.graph import Op, Type, Value
-from dualnet.ops.suppression import suppress
+from dualnet.ops.suppression import Suppress
 
 
 @dataclass(frozen=True)
@@ -20,8 +19,6 @@ class SelectBoxes(Op):
     Scores are (batch, n), and boxes (batch, n, 4) with inclusive corners. Of the `candidates` best scores, where ties
     go to the first and NaN counts as -inf, a box is kept unless it overlaps a kept one by more than `threshold`.
     Unused rows are (-1, 0, 0, 0, 0).
-
-    Overlaps are judged in float32, without division or fused multiply-add, so every backend decides alike.
     """
 
     candidates: int
@@ -33,21 +30,11 @@ class SelectBoxes(Op):
             raise ModelError(f"cannot choose among the boxes {boxes} by the scores {scores}")
         return Type((scores.shape[0], self.count, 5), boxes.dtype)
 
-    def reference(self, *arrays: np.ndarray) -> np.ndarray:
-        scores, boxes = (array.astype(F32) for array in arrays)
-        rows = np.tile(np.array([-1, 0, 0, 0, 0], F32), (len(scores), self.count, 1))
-        for image, badness in enumerate(np.where(np.isnan(scores), np.inf, -scores)):
-            ranking = np.argsort(badness, kind="stable")[: self.candidates]
-            chosen = suppress(ranking, self.count, partial(self._survivors, boxes[image]))
-            rows[image, : len(chosen)] = np.insert(boxes[image, chosen], 0, image, 1)
-        return rows
+    @property
+    def suppression(self) -> Suppress:
+        return Suppress(self.count, self.threshold, candidates=self.candidates, inclusive=True)
 
-    def _survivors(self, boxes: np.ndarray, best: int, left: np.ndarray) -> np.ndarray:
-        def area(corners: np.ndarray) -> np.ndarray:
-            return (corners[..., 2] - corners[..., 0] + 1) * (corners[..., 3] - corners[..., 1] + 1)
-
-        box, others = boxes[best], boxes[left]
-        common = np.concatenate([np.maximum(box[:2], others[:, :2]), np.minimum(box[2:], others[:, 2:])], 1)
-        touching = (common[:, :2] <= common[:, 2:]).all(1)
-        union = area(box) + area(others) - area(common)
-        return left[~(touching & (area(common) > F32.type(self.threshold) * union))]
+    def reference(self, scores: np.ndarray, boxes: np.ndarray) -> np.ndarray:
+        chosen = self.suppression.reference(boxes, scores[:, None]).transpose(0, 2, 1)
+        images = np.where(chosen < 0, -1, np.arange(len(boxes))[:, None, None])
+        return np.concatenate([images, np.where(chosen < 0, 0, np.take_along_axis(boxes, chosen, 1))], 2)

@@ -10,8 +10,16 @@ import numpy as np
 from dualnet.errors import InputError, ModelError
 from dualnet.ir.graph import Op, Type, Value
 
-_MAX_SAMPLES = 1 << 13
+MAX_SAMPLES = 1 << 13
 """Along one side of one region."""
+
+
+def unknown_image(batch: int) -> InputError:
+    return InputError(f"a region's image index is outside the range 0 to {batch - 1}")
+
+
+def unusable_region() -> InputError:
+    return InputError(f"a region is not finite, or needs over {MAX_SAMPLES} samples along one side")
 
 
 @dataclass(frozen=True)
@@ -40,7 +48,7 @@ class RoiAlign(Op):
 
     def reference(self, x: np.ndarray, regions: np.ndarray, images: np.ndarray) -> np.ndarray:
         if images.size and not 0 <= images.min() <= images.max() < len(x):
-            raise InputError(f"a region's image index is outside the range 0 to {len(x) - 1}")
+            raise unknown_image(len(x))
         result = np.zeros((len(images), x.shape[1], *self.size))
         corners = (regions.astype(np.float32) * np.float32(self.scale) - np.float32(self.half_pixel / 2)).T
         for bins, image, x1, y1, x2, y2 in zip(result, images, *corners, strict=True):
@@ -58,8 +66,8 @@ class RoiAlign(Op):
     def _neighbours(self, first: np.float32, last: np.float32, bins: int, size: int) -> tuple[np.ndarray, np.ndarray]:
         """The cells on both sides of each bin's samples along one axis, and their weights."""
         step = (last - first if self.half_pixel else max(last - first, np.float32(1))) / np.float32(bins)
-        if not np.isfinite(step) or (self.samples or step) * bins > _MAX_SAMPLES:
-            raise InputError(f"the region from {first} to {last} is not finite, or needs over {_MAX_SAMPLES} samples")
+        if not np.isfinite(step) or (self.samples or step) * bins > MAX_SAMPLES:
+            raise unusable_region()
         count = self.samples or max(0, math.ceil(step))
         at = float(first) + (np.arange(bins)[:, None] + (np.arange(count) + 0.5) / max(count, 1)) * float(step)
         inside, at = (at >= -1) & (at <= size), at.clip(0, size - 1)

@@ -15,6 +15,7 @@ from dualnet.ops.elementwise import Fused, Map, copy_op, unfuse
 from dualnet.ops.matmul import MatMul
 from dualnet.ops.pooling import Pool
 from dualnet.ops.reduction import Reduce
+from dualnet.ops.sampling import Sample
 
 
 def store_halves(graph: Graph, keep_f32: Collection[str], limits: Limits) -> None:
@@ -99,9 +100,11 @@ def _attention_masks(graph: Graph) -> set[Value]:
 
 
 def _before_integers(graph: Graph) -> set[Value]:
-    """Elementwise results that become integers, such as indices. Halves skip every other one from 2,048 up."""
+    """Elementwise results that become integers, such as indices or cells. Halves skip every other from 2,048 up."""
     wanted: set[Value] = set()
     for node in reversed(graph.nodes):
+        if isinstance(unfuse(node)[0], Sample):
+            wanted.add(node.inputs[1])
         ends_in_integers = isinstance(node.op, Map) and node.output.dtype.kind in "iu"
         if ends_in_integers or (node.output in wanted and (node.op.moves_data or isinstance(node.op, Map))):
             wanted.update(x for x in node.inputs if x.dtype == F32)

@@ -47,7 +47,7 @@ def test_lrn_holds_its_squares_in_float32(name, backend, optimize):
 
 def test_every_primitive_has_cases_with_names_of_their_own():
     methods = {name for name in vars(dn.Topology) if not name.startswith("_")}
-    assert {case.primitive for case in CASES} == methods - {"input", "data", "custom"}
+    assert {case.primitive for case in CASES if not case.lower} == methods - {"input", "data", "custom"}
     assert len(BY_NAME) == len(CASES)
 
 

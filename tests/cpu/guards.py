@@ -52,7 +52,8 @@ def guard_regions(monkeypatch):
     def guarded_run(self, inputs):
         outputs = run(self, inputs)
         for buffer in self.buffers:
-            self.space.arena[buffer.offset : buffer.offset + buffer.nbytes] = POISON
+            start, size = self._binding.resolve((buffer.offset, buffer.nbytes))
+            self.space.arena[start : start + size] = POISON
         assert (self.space.arena == POISON).all(), "a kernel wrote outside its buffers"
         spare = self.space.scratch[:, max(self._needs.scratch_bytes, 8) : -loops.CLOCK_BYTES]
         assert (spare == POISON).all(), "a kernel wrote beyond its scratch space"

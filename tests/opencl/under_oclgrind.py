@@ -36,6 +36,12 @@ def other_families(patch):
         assert conformance.check(case, backend="opencl").problem is None
 
 
+def core_ops(patch):
+    for case in conformance.CASES:
+        if case.lower and "ties" not in case.name and "prime" not in case.name:  # those repeat the same slow kernels
+            assert conformance.check(case, backend="opencl").problem is None, case
+
+
 def variants(patch):
     as_a_gpu(patch)
     small = conv((1, 16, 3, 2), 17, window(3, pad=1), residual=True)

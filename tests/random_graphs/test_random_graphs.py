@@ -55,7 +55,7 @@ def test_grown_graphs_with_live_inputs(number):
 
 def test_the_quick_set_reaches_every_primitive():
     kinds = Counter(layer.kind for seed in SEEDS for layer in random_graph(seed).layers if not layer.tensor)
-    assert set(kinds) == {case.primitive for case in CASES}
+    assert set(kinds) == {case.primitive for case in CASES if not case.lower}
     grown = map(live_graph, LIVE_LISTS)
     assert {layer.kind for recipe in grown for layer in recipe.layers if not layer.tensor} == set(LAYER_TYPES)
     assert len(LAYER_TYPES) == 17

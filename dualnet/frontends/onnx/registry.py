@@ -78,6 +78,8 @@ class Operator:
     """Whether its inputs may have one of the `NARROW` types."""
     forwards_to: Sequence[Callable[..., Any]]
     """The functions that its `**attributes` reach, whose keywords it then has too."""
+    then: Callable[..., Any] | None
+    """The second half of an op whose result's size must be counted first: see `masks`."""
 
     @cached_property
     def signature(self) -> Signature:
@@ -179,12 +181,13 @@ def op(
     action: type[Action] = Lower,
     reads_narrow: bool = False,
     forwards_to: Sequence[Callable[..., Any]] = (),
+    then: Callable[..., Any] | None = None,
 ) -> Callable[[Function], Function]:
     """Register a function for an op, from opset `since` until another takes over."""
 
     def register(function: Function) -> Function:
         known = OPERATORS.setdefault((domain, name), [])
-        known.append(Operator(function, since, action, reads_narrow, forwards_to))
+        known.append(Operator(function, since, action, reads_narrow, forwards_to, then))
         known.sort(key=lambda operator: -operator.since)
         return function
 

@@ -19,6 +19,7 @@ from dualnet.frontends.onnx.datatypes import NARROW
 from dualnet.frontends.onnx.ordering import in_running_order
 from dualnet.frontends.onnx.registry import NEWEST_OPSET, OLDEST_OPSET, Context, Operator, find
 from dualnet.frontends.onnx.tensors import TensorReader
+from dualnet.frontends.ops.masks import in_two
 from dualnet.frontends.refusal import Missing
 from dualnet.ir.constant import Constant
 from dualnet.ir.program import RANDOM_STATE, Block, Branch, Control, Inline, Lower, Port, Program, Statement, rename
@@ -204,7 +205,9 @@ class Translator:
             function = operator.bind(attributes, Context(site.name, opset, len(site.outputs), stream))
             action = Control(with_body(function, subgraph, len(inputs))) if subgraph else operator.action(function)
             inputs += subgraph.captured if subgraph else ()
-            scope.statements.append(Statement(site.name, site.kind, inputs, site.outputs, action))
+            scope.statements.extend(
+                in_two(Statement(site.name, site.kind, inputs, site.outputs, action), operator.then)
+            )
 
     def _narrow_quantization(self, attributes: dict[str, Any], site: Statement) -> None:
         """The result has its zero point's type, which no longer shows once that is widened."""

@@ -7,22 +7,21 @@ import math
 import numpy as np
 
 from dualnet.errors import ModelError
-from dualnet.ir.constant import Constant
 from dualnet.ir.expr import I64
-from dualnet.ir.graph import Value
+from dualnet.ir.graph import Type, Value
 from dualnet.ops.builder import Builder
+from dualnet.ops.indexing import FlatIndex
 from dualnet.ops.scatter import Scatter
 
 
 def iota(b: Builder, count: int) -> Value:
     """The int64 numbers from 0 to `count - 1`."""
-    b.limits.check_tensor((count,), I64)
-    return b.constant(Constant.derived(("iota", count), [], (count,), I64, lambda: np.arange(count, dtype=I64)))
+    return b.table(Type((count,), I64), np.arange, count)
 
 
-def checked_offsets(b: Builder, indices: Value, size: int, stride: int) -> Value:
-    """`indices * stride`, looked up in a table so that negative indices wrap and those out of range are an error."""
-    return b.gather(b.map("mul", iota(b, size), stride), indices, 0)
+def checked(b: Builder, indices: Value, size: int, wraps: bool = False) -> Value:
+    """The indices as int64. One outside 0 to `size - 1` is an error, unless it `wraps` around from the end."""
+    return b.reshape(b.add(FlatIndex((size,), wraps), b.reshape(indices, (1, indices.size, 1))), indices.shape)
 
 
 def _rows(b: Builder, data: Value, indices: Value, batch_axes: int) -> tuple[Value, Value]:
@@ -31,13 +30,11 @@ def _rows(b: Builder, data: Value, indices: Value, batch_axes: int) -> tuple[Val
     end, batch = batch_axes + depth, data.shape[:batch_axes]
     if not 0 <= batch_axes < indices.rank or end > data.rank or indices.shape[:batch_axes] != batch:
         raise ModelError(f"the indices {indices} do not suit {data} with {batch_axes} batch axes")
-    first_rows = b.map("mul", iota(b, math.prod(batch)), math.prod(data.shape[batch_axes:end]))
-    rows = b.broadcast(b.reshape(first_rows, batch + (1,) * (indices.rank - 1 - batch_axes)), indices.shape[:-1])
-    for position, axis in enumerate(range(batch_axes, end)):
-        column = b.squeeze(b.narrow(indices, -1, position, 1), -1)
-        offsets = checked_offsets(b, column, data.shape[axis], math.prod(data.shape[axis + 1 : end]))
-        rows = b.map("add", offsets, rows) if axis else offsets
-    return b.reshape(data, (math.prod(data.shape[:end]), *data.shape[end:])), rows
+    rows = indices
+    if depth != 1 or batch_axes:  # else the gather or scatter itself checks the range
+        tuples = b.reshape(indices, (math.prod(batch), math.prod(indices.shape[batch_axes:-1]), depth))
+        rows = b.add(FlatIndex(data.shape[batch_axes:end]), tuples)
+    return b.reshape(data, (math.prod(data.shape[:end]), *data.shape[end:])), b.reshape(rows, indices.shape[:-1])
 
 
 def gather_nd(b: Builder, data: Value, indices: Value, batch_axes: int = 0) -> Value:

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from dualnet.errors import InputError, UnsupportedError, blaming, require
+from dualnet.frontends.ops.masks import in_two
 from dualnet.frontends.refusal import Missing
 from dualnet.frontends.tflite import schema, weights
 from dualnet.frontends.tflite.attributes import INT, UNREAD, builtin, free_form
@@ -201,7 +202,9 @@ class _Reader:
         if lowering.mode == "random":
             self._random, inputs = True, (RANDOM_STATE, *inputs)
             faults += [f"{kind} inside a loop"] if self._open_loops else []
-        return note(faults) if faults else [Statement(shell.name, kind, inputs, shell.outputs, lowering.action(node))]
+        if faults:
+            return note(faults)
+        return in_two(Statement(shell.name, kind, inputs, shell.outputs, lowering.action(node)), lowering.then)
 
     def _note(self, node: str, phrases: Iterable[str]) -> list[Statement]:
         for phrase in dict.fromkeys(phrases):

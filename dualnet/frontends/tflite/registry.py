@@ -79,6 +79,8 @@ class Lowering:
     """Phrases for the forms of the operator that are not supported, such as "with integer states"."""
     gaps: bool = False
     """Whether the inputs that `*inputs` takes may be left out."""
+    then: Callable[..., Any] | None = None
+    """The second half of an operator whose result's size must be counted first: see `masks`."""
 
     @cached_property
     def _arity(self) -> tuple[int, int | None]:
@@ -97,6 +99,8 @@ class Lowering:
             raise ModelError(f"its input {inputs.index(None)} cannot be left out")
         if self.mode == "host":
             return Host(lambda *arrays: _checked(node, self.function(node, *arrays)))
+        if self.then:
+            return Lower(lambda b, *values: self.function(b, node, *values))
         return Lower(lambda b, *values: self._lower(b, node, values))
 
     def _lower(self, b: Builder, node: Node, inputs: Sequence[Any]) -> tuple[Any, ...]:

@@ -72,6 +72,13 @@ def test_an_image_network_takes_any_size_and_moves_no_tensor(native_backend):
             assert [step.nodes for step in net.explain(feeds).steps if step.op == "copy"] == []
 
 
+@pytest.mark.parametrize("name", [name for name in PLAIN if name.startswith(("TFLite_Det", "WHERE", "NON_MAX"))])
+def test_detection_stays_on_its_device(name, native_backend):
+    file = PLAIN[name]
+    with load(file, native_backend, strict=name != "NON_MAX_SUPPRESSION_V5-1") as net:  # that one is soft
+        assert_matches(net.run(file.feeds), litert(file, file.feeds))
+
+
 @pytest.mark.parametrize("name", ["CONV_2D-0", "DEPTHWISE_CONV_2D-1", "FULLY_CONNECTED-0", "AVERAGE_POOL_2D-0"])
 def test_quantised_layers_hold_on_real_kernels(name, native_backend):
     check(QUANTIZED[name], native_backend, steps=1)

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import dualnet as dn
-from dualnet.conformance import CASES
+from dualnet.conformance.cases import PRIMITIVE_CASES
 
 W = np.ones((6, 4, 3, 3))
 ROIS = np.zeros((1, 5, 1, 1))
@@ -141,7 +141,9 @@ NONSENSE = [
 ]
 
 
-@pytest.mark.parametrize("case", {case.primitive: case for case in CASES}.values(), ids=lambda case: case.primitive)
+@pytest.mark.parametrize(
+    "case", {case.primitive: case for case in PRIMITIVE_CASES}.values(), ids=lambda case: case.primitive
+)
 def test_nonsense_in_any_argument_raises_nothing_but_our_error(case):
     arguments = case.fill_in(lambda name, sample, values: values)
     method = getattr(dn.Topology, case.primitive)

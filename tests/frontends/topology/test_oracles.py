@@ -7,10 +7,10 @@ import numpy as np
 import pytest
 
 import dualnet as dn
-from dualnet.conformance import CASES
+from dualnet.conformance.cases import PRIMITIVE_CASES
 from frontends.topology import formulas, peers
 
-WITH_PEER = [case for case in CASES if hasattr(peers, case.primitive)]
+WITH_PEER = [case for case in PRIMITIVE_CASES if hasattr(peers, case.primitive)]
 PEER_DIFFERS = {
     "pooling/window_beyond_image": "ONNX Runtime refuses a window that is larger than the padded image",
     "pooling/extremes": "ONNX Runtime drops a NaN or keeps it, by its place in the window",
@@ -40,7 +40,7 @@ def assert_reference_gives(expected, case, tolerance):
         np.testing.assert_allclose(got.astype(float), want.astype(float), rtol=share, atol=floor)
 
 
-@pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
+@pytest.mark.parametrize("case", PRIMITIVE_CASES, ids=lambda case: case.name)
 def test_reference_follows_the_formula(case):
     arguments = arguments_of(case, np.float64, np.int64)
     if case.primitive == "reshape":

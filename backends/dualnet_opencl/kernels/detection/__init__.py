@@ -1,18 +1,15 @@
-"""Pooling over regions, and the choice of region proposals. It may use `codegen` and `windows`."""
+"""Pooling over regions. It may use `codegen` and `windows`."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator
 
-import numpy as np
-
 from dualnet.ir.graph import Node
 from dualnet.ops.elementwise import unfuse
-from dualnet.ops.proposal import SelectBoxes
 from dualnet.ops.regions import PoolBins
 from dualnet.schedule import Task
 from dualnet_opencl.codegen.launch import Launch
-from dualnet_opencl.codegen.tensors import PIXELS, Result, temporary
+from dualnet_opencl.codegen.tensors import PIXELS, Result
 from dualnet_opencl.device.target import Target
 from dualnet_opencl.kernels.registry import Variant, family
 from dualnet_opencl.kernels.windows import over_pixels
@@ -37,21 +34,3 @@ def _pool_bins(task: Task, target: Target) -> Iterator[Launch]:
     launch.result(Result.of(task), PIXELS, lanes)
     launch.sizes(batch=x.shape[0], height=x.shape[2], width=x.shape[3])
     yield over_pixels(launch, shape, lanes)
-
-
-@family(SelectBoxes)
-def offer_select_boxes(node: Node, target: Target) -> Iterator[Variant]:
-    yield Variant(name="select_boxes", emit=_select_boxes)
-
-
-def _select_boxes(task: Task, target: Target) -> Iterator[Launch]:
-    op, (scores, boxes), (rows,) = task.node.op, task.inputs, task.outputs
-    assert isinstance(op, SelectBoxes)
-    batch, size = scores.shape
-    launch = Launch("select_boxes", target, stable_alignment=False)
-    launch.read("scores", scores, [[0], [1]])
-    launch.read("boxes", boxes, [[0], [1], [2]])
-    launch.write("rows", rows, [[0], [1], [2]])
-    launch.pointer("struck", temporary(scores.shape, np.dtype(np.uint8)), writes=True)
-    launch.sizes(length=size, candidates=op.candidates, places=op.count, threshold=float(op.threshold))
-    yield launch.over_groups(batch, target.group)

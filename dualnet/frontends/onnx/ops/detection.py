@@ -2,55 +2,54 @@
 
 from __future__ import annotations
 
-import itertools
 from functools import partial
 from typing import Literal
 
-import numpy as np
-
 from dualnet.errors import require
-from dualnet.frontends.onnx.ops.common import require_rank
+from dualnet.frontends.onnx.ops.common import read_int, read_number, require_rank
 from dualnet.frontends.onnx.registry import Ints, op
-from dualnet.frontends.ops.indexing import checked_offsets, iota
+from dualnet.frontends.ops import masks
+from dualnet.frontends.ops.indexing import checked, gather_nd, iota
 from dualnet.ir.expr import F32, I32, I64, Term, call, where
 from dualnet.ir.graph import Value
-from dualnet.ir.program import Host
+from dualnet.ir.sizes import smallest
 from dualnet.ops.activations import clamp, round_away
 from dualnet.ops.builder import Builder
 from dualnet.ops.regions import PoolBins
 from dualnet.ops.roi_align import RoiAlign
-from dualnet.ops.suppression import overlaps, ranked, suppress, upright
+from dualnet.ops.suppression import Suppress
 
 
-@op("NonMaxSuppression", action=Host)
+def _kept_boxes(b: Builder, counted: masks.Counted) -> Value:
+    """A row (image, class, box) for each."""
+    places = b.transpose(masks.positions(b, counted), (1, 0))
+    boxes = b.cast(gather_nd(b, counted[-1], places), I64)
+    return b.concat([b.narrow(places, 1, 0, 2), b.unsqueeze(boxes, 1)], 1)
+
+
+@op("NonMaxSuppression", then=_kept_boxes)
 def non_max_suppression(
-    boxes: np.ndarray,
-    scores: np.ndarray,
-    most: np.ndarray | None = None,
-    overlap_limit: np.ndarray | None = None,
-    least_score: np.ndarray | None = None,
+    b: Builder,
+    boxes: Value,
+    scores: Value,
+    most: Value | None = None,
+    overlap_limit: Value | None = None,
+    least_score: Value | None = None,
     *,
     center_point_box: Literal[0, 1] = 0,
-) -> tuple[np.ndarray]:
-    fits = scores.ndim == 3 and boxes.shape == (len(scores), scores.shape[2], 4)
+) -> masks.Counted:
+    fits = scores.rank == 3 and boxes.shape == (scores.shape[0], scores.shape[2], 4)
     require(fits, f"boxes of shape {boxes.shape} do not suit scores of shape {scores.shape}")
-    require(all(x is None or x.size == 1 for x in (most, overlap_limit, least_score)), "each limit must be one number")
-    count, limit = (0 if given is None else given.item() for given in (most, overlap_limit))
+    count = smallest(max(read_int(b, most), 0), scores.shape[2]) if most else 0
+    limit = float(read_number(b, overlap_limit)) if overlap_limit else 0.0
     require(0 <= limit <= 1, f"its IoU threshold must be from 0 to 1, not {limit}")
-    first, second = boxes[..., :2].astype(F32), boxes[..., 2:].astype(F32)
-
-    def survivors(corners: np.ndarray, best: int, others: np.ndarray) -> np.ndarray:
-        return others[~(overlaps(corners[best], corners[others]) > limit)]
-
-    kept = []
-    with np.errstate(all="ignore"):
-        corners = upright(first - second / 2, first + second / 2) if center_point_box else upright(first, second)
-        for image, label in itertools.product(*map(range, scores.shape[:2] if scores.size else (0, 0))):
-            row = scores[image, label]
-            candidates = np.arange(len(row)) if least_score is None else np.flatnonzero(row > least_score.item())
-            chosen = suppress(ranked(row, candidates), count, partial(survivors, corners[image]))
-            kept += [(image, label, box) for box in chosen]
-    return (np.array(kept, I64).reshape(-1, 3),)
+    boxes = b.cast(boxes, F32)
+    if center_point_box:
+        centres, sizes = (b.narrow(boxes, 2, start, 2) for start in (0, 2))
+        boxes = b.concat([b.map(side, centres, b.map("mul", sizes, 0.5)) for side in ("sub", "add")], 2)
+    least = float(read_number(b, least_score)) if least_score else None
+    chosen = b.add(Suppress(count, limit, least), boxes, b.cast(scores, F32))
+    return masks.count(b, b.map("le", 0, chosen), chosen)
 
 
 @op("RoiAlign")
@@ -89,5 +88,5 @@ def max_roi_pool(b: Builder, x: Value, regions: Value, *, pooled_shape: Ints, sp
         b.map(partial(edge, bins), *corners, b.unsqueeze(iota(b, bins), 1), b.constant([False, True]))
         for bins, corners in zip(pooled_shape, ((y1, y2), (x1, x2)), strict=True)
     )
-    images = checked_offsets(b, b.reshape(b.cast(image, I64), (image.size,)), x.shape[0], 1)
+    images = checked(b, b.reshape(b.cast(image, I64), (image.size,)), x.shape[0], wraps=True)
     return b.add(PoolBins(), x, b.cast(images, I32), rows, columns)

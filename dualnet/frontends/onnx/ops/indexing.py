@@ -2,20 +2,22 @@
 
 from __future__ import annotations
 
-import math
 from typing import Literal
 
 import numpy as np
 
 from dualnet.errors import require
-from dualnet.frontends.onnx.ops.common import along, move_axis, read_number, require_rank
+from dualnet.frontends.onnx.ops.common import move_axis, read_number, require_rank
 from dualnet.frontends.onnx.registry import op
 from dualnet.frontends.ops import indexing as shared
-from dualnet.frontends.ops.indexing import checked_offsets, iota
+from dualnet.frontends.ops import masks
+from dualnet.frontends.ops.indexing import checked, iota
 from dualnet.ir.expr import I64, call, where
 from dualnet.ir.graph import Value
 from dualnet.ir.program import Host
+from dualnet.ir.sizes import smallest
 from dualnet.ops.builder import Builder, normalize_axis
+from dualnet.ops.indexing import GatherElements
 from dualnet.ops.scatter import Scatter
 
 Reduction = Literal["none", "add", "mul", "min", "max", "mean"]
@@ -26,23 +28,18 @@ def gather(b: Builder, data: Value, indices: Value, *, axis: int = 0) -> Value:
     return b.gather(data, indices, axis)
 
 
-def _element_offsets(b: Builder, data: Value, indices: Value, axis: int) -> Value:
-    """Where each element that `indices` picks along an axis lies in the flat data."""
-    axis = normalize_axis(axis, data.rank)
+def _reached(b: Builder, data: Value, indices: Value, axis: int) -> Value:
+    """The lines of the data that the indices reach, which may be shorter along the other axes."""
     others = [other for other in range(data.rank) if other != axis]
     fits = indices.rank == data.rank and all(indices.shape[other] <= data.shape[other] for other in others)
     require(fits, f"the indices {indices} do not suit {data} along axis {axis}")
-    offsets = checked_offsets(b, indices, data.shape[axis], math.prod(data.shape[axis + 1 :]))
-    for other in others:
-        if indices.shape[other] > 1:
-            steps = b.map("mul", iota(b, indices.shape[other]), math.prod(data.shape[other + 1 :]))
-            offsets = b.map("add", offsets, along(b, steps, indices, other))
-    return offsets
+    return b.crop(data, [0] * data.rank, (*indices.shape[:axis], data.shape[axis], *indices.shape[axis + 1 :]))
 
 
 @op("GatherElements")
 def gather_elements(b: Builder, data: Value, indices: Value, *, axis: int = 0) -> Value:
-    return b.gather(b.reshape(data, (data.size,)), _element_offsets(b, data, indices, axis), 0)
+    axis = normalize_axis(axis, data.rank)
+    return b.add(GatherElements(axis), _reached(b, data, indices, axis), indices)
 
 
 @op("GatherND")
@@ -56,8 +53,13 @@ def scatter_elements(
     b: Builder, data: Value, indices: Value, updates: Value, *, axis: int = 0, reduction: Reduction = "none"
 ) -> Value:
     require(indices.shape == updates.shape, f"the updates {updates} must have the shape of the indices {indices}")
-    flat = [b.reshape(x, (x.size,)) for x in (data, _element_offsets(b, data, indices, axis), updates)]
-    return b.reshape(b.add(Scatter(reduction), *flat), data.shape)
+    axis = normalize_axis(axis, data.rank)
+    result = b.add(Scatter(reduction, axis), _reached(b, data, indices, axis), indices, updates)
+    for other, (reached, size) in enumerate(zip(result.shape, data.shape, strict=True)):
+        if reached < size:
+            beside = b.crop(data, [0] * data.rank, (*data.shape[: other + 1], *result.shape[other + 1 :]))
+            result = b.concat([result, b.narrow(beside, other, reached, size - reached)], other)
+    return result
 
 
 @op("ScatterND")
@@ -100,7 +102,7 @@ def one_hot(b: Builder, indices: Value, depth: Value, values: Value, *, axis: in
 def checked_lengths(b: Builder, lengths: Value, batch: int, steps: int) -> Value:
     """The lengths of a batch's sequences as int64. One outside 0 to `steps` is an error."""
     require(lengths.shape == (batch,), f"it needs {batch} sequence lengths, but has {lengths}")
-    return checked_offsets(b, b.map(lambda n: where(n < 0, steps + 1, n), lengths), steps + 1, 1)
+    return checked(b, lengths, steps + 1)
 
 
 @op("ReverseSequence")
@@ -116,16 +118,21 @@ def reverse_sequence(
     return move_axis(b, reversed_rows, 0, batch_axis)
 
 
-@op("NonZero", action=Host)
-def non_zero(x: np.ndarray) -> tuple[np.ndarray]:
-    return (np.array(np.nonzero(np.atleast_1d(x)), I64),)
+@op("NonZero", then=masks.positions)
+def non_zero(b: Builder, x: Value) -> masks.Counted:
+    return masks.count(b, x)
 
 
-@op("Compress", action=Host)
-def compress(x: np.ndarray, condition: np.ndarray, *, axis: int | None = None) -> tuple[np.ndarray]:
-    require(condition.ndim == 1, f"its condition needs one axis, but has {condition.ndim}")
-    x, axis = (x.ravel(), 0) if axis is None else (x, normalize_axis(axis, x.ndim))
-    return (np.compress(condition[: x.shape[axis]], x, axis),)
+def _compressed(b: Builder, counted: masks.Counted) -> Value:
+    *_, x, axis = counted
+    return b.gather(x, b.squeeze(masks.positions(b, counted), 0), b.read(axis).item())
+
+
+@op("Compress", then=_compressed)
+def compress(b: Builder, x: Value, condition: Value, *, axis: int | None = None) -> masks.Counted:
+    require(condition.rank == 1, f"its condition needs one axis, but has {condition.rank}")
+    x, axis = (b.reshape(x, (x.size,)), 0) if axis is None else (x, normalize_axis(axis, x.rank))
+    return masks.count(b, b.narrow(condition, 0, 0, smallest(condition.size, x.shape[axis])), x, b.constant(axis))
 
 
 @op("Unique", action=Host)

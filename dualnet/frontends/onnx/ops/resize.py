@@ -6,7 +6,7 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from fractions import Fraction
-from typing import Any, Literal
+from typing import Literal
 
 import numpy as np
 
@@ -18,6 +18,7 @@ from dualnet.ir.graph import Type, Value
 from dualnet.ir.sizes import deferred
 from dualnet.ops.builder import Builder
 from dualnet.ops.pooling import Resample
+from dualnet.ops.sampling import cubic_weight
 
 Coordinates = Literal[
     "half_pixel",
@@ -73,12 +74,6 @@ class _Axis:
         if coordinates == "half_pixel_symmetric":
             return self.source / 2 * (1 - self.target / (scale * self.source)) + (at + 0.5) / scale - 0.5
         return (at + 0.5) / scale - (0 if coordinates == "tf_half_pixel_for_nn" else 0.5)
-
-
-def cubic_weight(distance: Any, a: float) -> tuple[Any, Any]:
-    """Keys's kernel at a distance of up to 1, and from 1 to 2. It suits arrays and terms alike."""
-    near = (distance * (a + 2) - (a + 3)) * distance * distance + 1
-    return near, (((distance - 5) * distance + 8) * distance - 4) * a
 
 
 @dataclass(frozen=True)

@@ -1,75 +1,21 @@
-"""Interpolation at computed positions, as one gather of all neighbours and a weighted sum."""
+"""Interpolation at computed positions."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass
-from functools import partial
 from typing import Literal
 
-import numpy as np
-
 from dualnet.errors import require
-from dualnet.frontends.onnx.ops.common import move_axis, read_ints, require_rank
-from dualnet.frontends.onnx.ops.resize import cubic_weight
+from dualnet.frontends.onnx.ops.common import read_ints, require_rank
 from dualnet.frontends.onnx.ops.windows import kernel_window, with_bias
 from dualnet.frontends.onnx.registry import Ints, op
 from dualnet.frontends.ops.indexing import iota
-from dualnet.frontends.ops.windows import window_cells
-from dualnet.ir.expr import F64, I64, Term, call, compute_dtype, where
+from dualnet.ir.expr import F64, compute_dtype
 from dualnet.ir.graph import Value
-from dualnet.ops.activations import clamp
 from dualnet.ops.builder import Builder
-
-_NEIGHBOURS = {"nearest": (0,), "linear": (0, 1), "cubic": (-1, 0, 1, 2)}
-
-
-@dataclass(frozen=True)
-class _Sampler:
-    mode: str
-    padding: str = "zeros"
-    align_corners: bool = False
-
-    def _reflect(self, at: Term, size: int) -> Term:
-        low, width = (0, size - 1) if self.align_corners else (-0.5, size)
-        if self.padding != "reflection" or not width:
-            return at
-        phase = call("mod", call("abs", at - low), 2 * width)
-        return call("min", phase, 2 * width - phase) + low
-
-    def _cell(self, size: int, at: Term, step: Term) -> Term:
-        if self.mode == "nearest":
-            return call("rint", self._reflect(at, size)) + step
-        return self._reflect(call("floor", at) + step, size)
-
-    def _index(self, size: int, outer: Term, at: Term, step: Term) -> Term:
-        return outer * size + clamp(self._cell(size, at, step).cast(I64), 0, size - 1)
-
-    def _weight(self, size: int, outer: Term, at: Term, step: Term) -> Term:
-        distance, cell = call("abs", at - call("floor", at) - step), self._cell(size, at, step)
-        if self.mode == "cubic":
-            outer = outer * where(distance <= 1, *cubic_weight(distance, -0.75))
-        elif self.mode == "linear":
-            outer = outer * (1 - distance)
-        return where((cell >= 0) & (cell <= size - 1), outer, 0) if self.padding == "zeros" else outer
-
-    def sample(self, b: Builder, x: Value, positions: Sequence[Value]) -> Value:
-        """(batch, points, channels), from (batch, channels, *image) and a (batch, points) position for each axis."""
-        (batch, channels, *image), points = x.shape, positions[0].shape[1]
-        dtype, steps = positions[0].dtype, _NEIGHBOURS[self.mode]
-        rows, weights = b.reshape(iota(b, batch), (batch, 1, 1)), b.broadcast(b.constant(1, dtype), (1, 1, 1))
-        for size, position in zip(image, positions, strict=True):
-            operands = b.reshape(position, (batch, points, 1, 1)), b.constant(steps, dtype)
-            shape = (batch, points, rows.shape[2] * len(steps))
-            rows, weights = (
-                b.reshape(b.map(partial(function, size), b.unsqueeze(outer, 3), *operands), shape)
-                for function, outer in ((self._index, rows), (self._weight, weights))
-            )
-        cells = b.gather(b.reshape(move_axis(b, x, 1, -1), (batch * math.prod(image), channels)), rows, 0)
-        cells = cells if x.dtype.kind == "f" or self.mode == "nearest" else b.cast(cells, dtype)
-        terms = b.map(lambda v, w: where(call("eq", w, 0), 0, v * w.cast(v.dtype)), cells, b.unsqueeze(weights, 3))
-        return b.cast(b.squeeze(terms if self.mode == "nearest" else b.reduce(terms, "sum", [2]), 2), x.dtype)
+from dualnet.ops.convolution import Conv
+from dualnet.ops.sampling import Sample
+from dualnet.ops.window import Window
 
 
 @op("GridSample")
@@ -85,15 +31,23 @@ def grid_sample(
     require_rank(x, 3)
     fits = grid.rank == x.rank and (grid.shape[0], grid.shape[-1]) == (x.shape[0], x.rank - 2)
     require(fits and grid.dtype.kind == "f", f"the grid {grid} does not suit the input {x}")
-    points = b.reshape(b.widen(grid), (grid.shape[0], math.prod(grid.shape[1:-1]), x.rank - 2))
+    axes = x.rank - 2
+    points = b.reshape(grid, (grid.shape[0], math.prod(grid.shape[1:-1]), axes))
+    sample = Sample(mode.removeprefix("bi"), padding_mode, align_corners, normalised=True)
+    image = x if x.dtype.kind == "f" or mode == "nearest" else b.cast(x, compute_dtype(grid.dtype))
+    samples = b.add(sample, image, b.narrow(points, 2, axes - 1, axes, -1))  # a grid names the last axis first
+    return b.reshape(b.cast(samples, x.dtype), (*x.shape[:2], *grid.shape[1:-1]))
 
-    def position(size: int, at: Term) -> Term:
-        return (at + 1) / 2 * (size - 1) if align_corners else ((at + 1) * size - 1) / 2
 
-    columns = [b.squeeze(b.narrow(points, 2, column, 1), 2) for column in reversed(range(x.rank - 2))]
-    positions = [b.map(partial(position, size), at) for size, at in zip(x.shape[2:], columns, strict=True)]
-    samples = _Sampler(mode.removeprefix("bi"), padding_mode, align_corners).sample(b, x, positions)
-    return move_axis(b, b.reshape(samples, (*grid.shape[:-1], x.shape[1])), -1, 1)
+def _regular_points(b: Builder, window: Window, counts: Ints) -> Value:
+    """(*counts, *window.size, axes): the cell that each tap of each window would read without an offset."""
+    columns, rank = [], window.rank
+    for axis in range(rank):
+        starts = b.map("sub", b.map("mul", iota(b, counts[axis]), window.stride[axis]), window.before[axis])
+        taps = b.map("mul", iota(b, window.size[axis]), window.dilation[axis])
+        starts, taps = (b.reshape(x, (x.size, *[1] * (n - axis))) for x, n in ((starts, 2 * rank), (taps, rank)))
+        columns.append(b.broadcast(b.map("add", starts, taps), (*counts, *window.size, 1)))
+    return b.concat(columns, -1)
 
 
 @op("DeformConv")
@@ -118,17 +72,18 @@ def deformable_conv(
     require(offset_group > 0 and channels % offset_group == 0, f"{x} does not divide into {offset_group} groups")
     require(weights.shape[1] * group == channels, f"the weights {weights} do not suit {x} in {group} groups")
     require(offsets.shape == (batch, offset_group * taps * window.rank, *counts), f"the offsets cannot be {offsets}")
-    shifts = b.transpose(b.reshape(b.widen(offsets), (planes, taps, window.rank, points)), (2, 0, 3, 1))
-    positions = []
-    for axis, cells in enumerate(window_cells(window, counts)):
-        regular = b.constant(np.broadcast_to(cells, (*counts, *window.size)).ravel(), compute_dtype(offsets.dtype))
-        positions.append(b.map("add", b.reshape(b.narrow(shifts, 0, axis, 1), (planes, points * taps)), regular))
-    samples = _Sampler("linear").sample(b, b.reshape(x, (planes, channels // offset_group, *image)), positions)
-    columns = b.transpose(b.reshape(samples, (planes, points, taps, channels // offset_group)), (0, 3, 2, 1))
+    shifts = b.transpose(b.reshape(b.widen(offsets), (planes, taps, window.rank, points)), (0, 3, 1, 2))
+    places = b.map("add", shifts, b.reshape(b.cast(_regular_points(b, window, counts), shifts.dtype), shifts.shape[1:]))
+    image_planes = b.reshape(x, (planes, channels // offset_group, *image))
+    samples = b.add(Sample("linear"), image_planes, b.reshape(places, (planes, points * taps, window.rank)))
     if mask:
-        columns = b.map("mul", columns, b.reshape(mask, (planes, 1, taps, points)))
-    depth = weights.shape[1] * taps
-    y = b.matmul(b.reshape(weights, (group, -1, depth)), b.reshape(columns, (batch, group, depth, points)))
+        factors = b.transpose(b.reshape(mask, (planes, taps, points)), (0, 2, 1))
+        samples = b.map("mul", samples, b.reshape(factors, (planes, 1, points * taps)))
+    # Each window's samples lie side by side, so an ordinary convolution steps from one window's to the next's.
+    conv = Conv(Window((taps,), (taps,), (1,), (0,), (0,)), group)
+    y = b.add(
+        conv, b.reshape(samples, (batch, channels, points * taps)), b.reshape(weights, (*weights.shape[:2], taps))
+    )
     return with_bias(b, b.reshape(y, (batch, weights.shape[0], *counts)), bias)
 
 

@@ -11,7 +11,7 @@ from dualnet.frontends.ops.indexing import iota
 from dualnet.ir.expr import F32, F64, call
 from dualnet.ir.graph import Value
 from dualnet.ops.builder import Builder, normalize_axis
-from dualnet.ops.fourier import Fourier
+from dualnet.ops.fourier import Fourier, ShortTimeFourier
 
 
 def _with_length(b: Builder, x: Value, axis: int, length: int) -> Value:
@@ -34,18 +34,9 @@ def dft(
         x = _with_length(b, x, axis, size // 2 + 1)
         copies = b.map(lambda k: ((k > 0) & (k * 2 < size)).cast(x.dtype) + 1, iota(b, x.shape[axis]))
         x = b.cast(b.map("mul", x, along(b, copies, x, axis)), x.dtype)
-    y = b.add(Fourier(axis, inverse), _with_length(b, _with_length(b, x, axis, size), x.rank - 1, 2))
-    y = y if not onesided else b.narrow(y, -1, 0, 1) if inverse else b.narrow(y, axis, 0, size // 2 + 1)
-    return _with_real_bins(b, y, axis, size) if parts == 1 else y
-
-
-def _with_real_bins(b: Builder, y: Value, axis: int, size: int) -> Value:
-    """A real signal's first and middle bins are real. A rounding error there would turn their phase from pi to -pi."""
-    bins = along(b, iota(b, y.shape[axis]), y, axis)
-    is_zero = b.map(
-        lambda k, part: call("eq", part, 1) & (call("eq", k, 0) | call("eq", k * 2, size)), bins, iota(b, 2)
-    )
-    return b.map("where", is_zero, 0, y)
+    bins = size // 2 + 1 if onesided and not inverse else None
+    y = b.add(Fourier(axis, inverse, bins), _with_length(b, x, axis, size))
+    return b.narrow(y, -1, 0, 1) if inverse and onesided else y
 
 
 @op("DFT", since=20)
@@ -75,10 +66,10 @@ def stft(
     require_rank(x, 3, 3)
     hop, size = read_int(b, step), read_int(b, length) if length else window.size if window else x.shape[1]
     require(hop > 0 and 0 < size <= x.shape[1], f"cannot cut {x} into frames of {size} in steps of {hop}")
-    starts = b.unsqueeze(iota(b, (x.shape[1] - size) // hop + 1), 1)
-    frames = b.gather(x, b.map(lambda frame, offset: frame * hop + offset, starts, iota(b, size)), 1)
-    frames = b.map("mul", frames, along(b, window, frames, 2)) if window else frames
-    return dft(b, frames, axis=2, onesided=onesided)
+    require(x.shape[2] in ((1,) if onesided else (1, 2)), f"{x} has the wrong last axis for this transform")
+    require(not window or window.size == size, f"the window {window} does not suit frames of {size}")
+    weights = b.reshape(window, (size,)) if window else b.broadcast(b.constant(1, x.dtype), (size,))
+    return b.add(ShortTimeFourier(hop, size // 2 + 1 if onesided else size), x, weights)
 
 
 def _cosine_window(b: Builder, size: Value, dtype: np.dtype, periodic: bool, terms: Floats) -> Value:

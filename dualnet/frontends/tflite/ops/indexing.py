@@ -9,6 +9,8 @@ import numpy as np
 from dualnet.errors import InputError, require
 from dualnet.frontends.ops import indexing as shared
 from dualnet.frontends.ops.axes import cumulative, pad_from_image
+from dualnet.frontends.ops.masks import Counted, positions
+from dualnet.frontends.ops.masks import count as count_true
 from dualnet.frontends.tflite.attributes import BOOL, INT, UNREAD, Field, builtin
 from dualnet.frontends.tflite.ops.shapes import margins
 from dualnet.frontends.tflite.registry import Node, counting, integers, lowers, sizes
@@ -180,10 +182,15 @@ def top_k(b: Builder, node: Node, x: Value, k: Value) -> tuple[Value, Value]:
     return values, b.cast(indices, node.dtype(1))
 
 
-@lowers("WHERE", mode="host")
-def true_positions(node: Node, condition: np.ndarray) -> np.ndarray:
-    node.limits.check_tensor((int(np.count_nonzero(condition)), condition.ndim), I64)
-    return np.argwhere(condition).astype(I64)
+def _true_positions(b: Builder, counted: Counted) -> Value:
+    """A scalar has no coordinates."""
+    return b.narrow(b.transpose(positions(b, counted), (1, 0)), 1, 0, b.read(counted[-1]).item())
+
+
+@lowers("WHERE", mode="stored", then=_true_positions)
+def where_true(b: Builder, node: Node, condition: Value) -> Counted:
+    require(len(node.operator.outputs) == 1 and node.dtype() == I64, "it gives one tensor of int64 values")
+    return count_true(b, condition, b.constant(condition.rank))
 
 
 @lowers("UNIQUE", builtin(80, index_type=UNREAD), "host")

@@ -1,0 +1,1 @@
+"""Kernels for which the order along an axis matters. They may use `codegen` and the copy of `elementwise`."""
