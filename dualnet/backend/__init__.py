@@ -82,6 +82,20 @@ class Observation(NamedTuple):
     outputs: list[np.ndarray]
 
 
+class Repetition(NamedTuple):
+    """How an executable runs as a loop's body. Inputs and outputs go by their indices."""
+
+    turns: int
+    scanned: frozenset[int]
+    """Inputs with a further first axis, of which each turn reads one item."""
+    carried: Mapping[int, int]
+    """The input that an output becomes in the next turn."""
+    piled: frozenset[int]
+    """Outputs that get a further first axis, with an item from each turn. Of the others, the last turn's counts."""
+    condition: int | None
+    """An output of one boolean, which ends the loop early if it is false."""
+
+
 class Executable(ABC):
     """A graph, ready to run. It is immutable, and many threads may run it at once.
 
@@ -98,6 +112,10 @@ class Executable(ABC):
     @abstractmethod
     def run(self, inputs: Sequence[AnyArray]) -> list[AnyArray]:
         """Return when the device is done."""
+
+    def repeat(self, inputs: Sequence[AnyArray], repetition: Repetition) -> tuple[list[AnyArray], int] | None:
+        """The outputs and the number of turns taken, or None to have `run` called for each turn."""
+        return None
 
     @abstractmethod
     def profile(self, inputs: Sequence[AnyArray]) -> list[float]:

@@ -31,8 +31,9 @@ from dualnet.ir.graph import Node
 from dualnet.ir.program import Program
 from dualnet.ir.tensor import AnyArray, on_host
 from dualnet.ops.elementwise import copy_op
+from dualnet.planning.performer import Performer
 from dualnet.planning.plan import Plan
-from dualnet.planning.runner import Performer, Runner
+from dualnet.planning.runner import Runner
 
 _HEAVY_FLOPS, _HEAVY_TERMS = 1 << 23, 8
 """Below either, NumPy computes a step in float64 sooner than a backend compiles it."""

@@ -16,8 +16,9 @@ from dualnet.check.record import Record
 from dualnet.errors import BackendError, CrosscheckError, DualnetWarning
 from dualnet.ir.program import RANDOM_STATE, Program
 from dualnet.ir.tensor import AnyArray, DeviceArray, on_host
+from dualnet.planning.performer import Performer
 from dualnet.planning.plan import Plan
-from dualnet.planning.runner import Performer, Runner
+from dualnet.planning.runner import Runner
 from dualnet.planning.selection import Selector
 from dualnet.support.locks import fork_safe_lock, importing
 from dualnet.support.text import printable
@@ -152,6 +153,12 @@ class _Watch(Performer):
 
     def run_plan(self, plan: Plan, inputs: list[AnyArray], last: bool) -> Sequence[Any]:
         return self._guard.run_plan(self, plan, inputs, last)
+
+    def may_repeat(self, plan: Plan) -> bool:
+        return plan.general in self._guard.trusted
+
+    def suspects(self, plan: Plan, outputs: Sequence[AnyArray]) -> bool:
+        return self._guard.overflow is not None and self._guard.overflow.suspects(plan, outputs)
 
 
 def _object_to(report: Report) -> None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
@@ -67,6 +67,12 @@ class Lower:
 
 
 @dataclass(frozen=True)
+class LowerOrHost(Lower):
+    """For an op on a sequence. If a loop has just made that, the function gets arrays, and None for the builder: a
+    plan would serve only one length."""
+
+
+@dataclass(frozen=True)
 class Block:
     statements: tuple[Statement, ...]
     results: tuple[str, ...]
@@ -96,8 +102,38 @@ class Host:
 
 
 @dataclass(frozen=True)
+class Loop:
+    """Turns of a body. Its first results are the next turn's `carried`, and the rest are gathered from all turns."""
+
+    body: Program
+    count: int
+    fixed: Mapping[str, Any]
+    carried: Mapping[str, Any]
+    scanned: Mapping[str, Any] = field(default_factory=dict)
+    """Each turn gets one item along the first axis."""
+    numbered: Mapping[str, Callable[[range], np.ndarray]] = field(default_factory=dict)
+    """The same for what follows from the turn's number: each function makes the items of the turns that it is given."""
+    condition: str | None = None
+    """The carried value that ends the loop before `count`, as soon as it is false."""
+
+
+class Turned(NamedTuple):
+    state: list[Any]
+    piles: list[list[Any]]
+    """For each gathered result, parts whose first axes run over consecutive turns."""
+
+
+class Caller(Protocol):
+    """Runs bodies for a `Control`."""
+
+    def __call__(self, program: Program, feeds: Mapping[str, Any]) -> list[Any]: ...
+
+    def loop(self, loop: Loop) -> Turned: ...
+
+
+@dataclass(frozen=True)
 class Control:
-    """`function(call, *inputs)` between plans, returning a tuple. `call(program, feeds)` runs a body, as a loop must.
+    """`function(caller, *inputs)` between plans, returning a tuple.
 
     Inputs come as they lie: arrays, device arrays or constants. `fetch` brings any of them to the host.
     """
@@ -135,7 +171,7 @@ class Program:
 def fetch(data: Any) -> Any:
     """Live data as arrays on the host."""
     if data is None or isinstance(data, list):
-        return data and [fetch(item) for item in data]
+        return data and [item if type(item) is np.ndarray else fetch(item) for item in data]
     return data.array() if isinstance(data, Constant) else on_host(data)
 
 

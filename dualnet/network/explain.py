@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import statistics
 import time
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 from dualnet.backend import Kernel
@@ -14,8 +15,8 @@ from dualnet.ir.program import Host, Statement
 from dualnet.ir.tensor import AnyArray
 from dualnet.ops.elementwise import unfuse
 from dualnet.ops.movement import Broadcast, Gather
+from dualnet.planning.performer import Performer
 from dualnet.planning.plan import Plan, Stage
-from dualnet.planning.runner import Performer
 from dualnet.support.text import printable, table
 
 _PROFILE_RUNS = 5
@@ -120,19 +121,21 @@ class Recorder(Performer):
 
     def run_plan(self, plan: Plan, inputs: list[AnyArray], last: bool) -> Sequence[Any]:
         self.remarks |= dict.fromkeys(plan.remarks)
-        for stage, node, kernel in plan.steps():
-            if node not in self.steps:
-                self.steps[node] = describe(plan, stage, node, kernel)
+        keys = {}
+        for number, (stage, node, kernel) in enumerate(plan.steps()):
+            keys[node] = plan.general, number
+            if keys[node] not in self.steps:
+                self.steps[keys[node]] = describe(plan, stage, node, kernel)
             self.arena_bytes = max(self.arena_bytes, stage.executable.arena_bytes)
         if self._timed:
-            return plan.run(inputs, self._time_stage)
+            return plan.run(inputs, partial(self._time_stage, keys))
         return [None] * len(plan.graph.outputs) if last else plan.run(inputs)
 
-    def _time_stage(self, stage: Stage, inputs: list[AnyArray]) -> list[AnyArray]:
+    def _time_stage(self, keys: Mapping[Node, Hashable], stage: Stage, inputs: list[AnyArray]) -> list[AnyArray]:
         outputs = stage.executable.run(inputs)
         runs = [stage.executable.profile(inputs) for _ in range(_PROFILE_RUNS)]
         for (node, _), times in zip(stage.executable.steps, zip(*runs, strict=True), strict=True):
-            self._add_time(node, statistics.median(times))
+            self._add_time(keys[node], statistics.median(times))
         return outputs
 
     def run_host(self, statement: Statement, action: Host, arrays: list[Any]) -> Sequence[Any]:

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from dualnet.backend import Backend, Executable, Kernel, KernelFailure
+from dualnet.backend import Backend, Executable, Kernel, KernelFailure, Repetition
 from dualnet.ir.constant import Constant
 from dualnet.ir.graph import Graph, Node, Type, Value
 from dualnet.ir.resolving import Resolver
@@ -72,6 +72,7 @@ class Plan:
                 self.stages = [self._compile(*part) for part in _partition(graph, self.choices, selector.backend)]
             except KernelFailure as failure:
                 selector.reject(failure)
+        self._runnable, self.is_one_stage = self.stages, [stage.graph for stage in self.stages] == [graph]
         self.output_types = [Type(value.shape, value.dtype) for value in graph.outputs]
         self.tables: list[AnyArray] = []
         """What must follow the inputs that the request gives."""
@@ -108,6 +109,11 @@ class Plan:
         """Inputs may be anywhere. Outputs are on the device of the stage that made them."""
         return _run(self.graph, self.stages, inputs, run_stage)
 
+    def repeat(self, inputs: Sequence[AnyArray], repetition: Repetition) -> tuple[list[AnyArray], int] | None:
+        """Only for a plan that `is_one_stage`."""
+        (stage,) = self._runnable
+        return stage.executable.repeat([stage.backend.upload(memory) for memory in inputs], repetition)
+
     def steps(self) -> Iterator[tuple[Stage, Node, Kernel]]:
         return ((stage, node, kernel) for stage in self.stages for node, kernel in stage.executable.steps)
 
@@ -120,6 +126,7 @@ class _Case(Plan):
     ) -> None:
         self._general, self._binding, self._runnable = general, binding, stages
         self.rewritten, self.binary, self.remarks = general.rewritten, general.binary, general.remarks
+        self.is_one_stage = general.is_one_stage
         self.input_names, self.output_types, self.tables = general.input_names, output_types, tables
 
     @property

@@ -4,35 +4,24 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Hashable, Sequence
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 from weakref import WeakValueDictionary
 
 from dualnet.backend import KernelFailure
 from dualnet.errors import blaming
-from dualnet.ir.program import RANDOM_STATE, Control, Host, Program, Statement, fetch
+from dualnet.ir.program import RANDOM_STATE, Control, Host, Loop, Program, Statement, Turned, fetch
 from dualnet.ir.sizes import Binding, Formula
 from dualnet.ir.tensor import AnyArray
 from dualnet.ops.binary import NoSignError
+from dualnet.planning.loops import Looping
+from dualnet.planning.performer import DIRECT, Performer
 from dualnet.planning.plan import Plan
 from dualnet.planning.segments import Remainder, Segment
 from dualnet.planning.selection import Selector
 from dualnet.planning.tracing import FreeAxes, Live, pick, trace_program
 from dualnet.support.locks import fork_safe_lock
-
-
-class Performer:
-    """Carries out the parts of a run. Explaining, profiling and cross-checking are subclasses that also look on."""
-
-    def run_plan(self, plan: Plan, inputs: list[AnyArray], last: bool) -> Sequence[Any]:
-        """`last` says that nothing else will read the outputs."""
-        return plan.run(inputs)
-
-    def run_host(self, statement: Statement, action: Host, arrays: list[Any]) -> Sequence[Any]:
-        return action.function(*arrays)
-
-
-DIRECT = Performer()
 
 
 class Runner:
@@ -65,6 +54,7 @@ class Runner:
                 results = self._run_eager(performer, statement, arguments)
                 live.update((name, result) for name, result in zip(statement.outputs, results, strict=False) if name)
             remainder = segment.following
+            live = {name: data for name, data in live.items() if name in remainder.reads}
 
     def _perform(self, performer: Performer, plan: Plan, inputs: list[AnyArray], last: bool) -> Sequence[Any]:
         with contextlib.suppress(NoSignError):
@@ -73,13 +63,16 @@ class Runner:
             plan.in_floats = plan.in_floats or Plan(plan.traced.copy(), self.selector, binary=False)
         return performer.run_plan(plan.in_floats, inputs, last)
 
+    def first_segment(self, program: Program, live: Live) -> tuple[Segment, Plan, Binding]:
+        return self._segment(program, self._start(program), live)
+
     def prepare(self, program: Program, types: Live) -> Plan:
         """Build the first plan from the inputs' types alone. Raises `NotFed` if it depends on their values."""
-        return self._segment(program, self._start(program), types)[1]
+        return self.first_segment(program, types)[1]
 
     def only_plan(self, program: Program, feeds: Live) -> Plan | None:
         """The plan for all feeds of these types, if just one turns them into the program's results, in their order."""
-        segment, plan, _ = self._segment(program, self._start(program), feeds)
+        segment, plan, _ = self.first_segment(program, feeds)
         trace = segment.trace
         if trace.rest is not None:
             return None
@@ -91,17 +84,17 @@ class Runner:
         action = statement.action
         with blaming(statement.kind, statement.name):
             if isinstance(action, Control):
-                return action.function(partial(self.run, performer=performer, outermost=False), *arguments)
+                return action.function(_Caller(self, performer), *arguments)
             assert isinstance(action, Host)
             return performer.run_host(statement, action, [fetch(argument) for argument in arguments])
 
     def _start(self, program: Program) -> Remainder:
         if program not in self._starts:
-            self._starts.setdefault(program, self._remainder(program.statements, _declared_free(program)))
+            self._starts.setdefault(program, self._remainder(program, program.statements, _declared_free(program)))
         return self._starts[program]
 
-    def _remainder(self, statements: Sequence[Statement], free: dict[str, FreeAxes]) -> Remainder:
-        return Remainder(statements, free if self.selector.plans_for_ranges else None)
+    def _remainder(self, program: Program, statements: Sequence[Statement], free: dict[str, FreeAxes]) -> Remainder:
+        return Remainder(statements, program.results, free if self.selector.plans_for_ranges else None)
 
     def _segment(self, program: Program, remainder: Remainder, live: Live) -> tuple[Segment, Plan, Binding]:
         key = remainder.key(live)
@@ -121,13 +114,26 @@ class Runner:
         if trace.rest is not None:  # plans that leave the same statements share what follows
             left = [(id(statement.action), statement.inputs, statement.outputs) for statement in trace.rest]
             shared = program, *left, *trace.free.items()
-            following = self._remainders.setdefault(shared, self._remainder(trace.rest, trace.free))
+            following = self._remainders.setdefault(shared, self._remainder(program, trace.rest, trace.free))
         return Segment(key, trace, Plan(trace.graph, self.selector, scope=trace.scope), following)
 
     def close(self) -> None:
         with self.planning:
             self._starts.clear()
             self.selector.close()
+
+
+@dataclass(frozen=True)
+class _Caller:
+    runner: Runner
+    performer: Performer
+
+    def __call__(self, program: Program, feeds: Live) -> list[Any]:
+        return self.runner.run(program, feeds, self.performer, outermost=False)
+
+    def loop(self, loop: Loop) -> Turned:
+        find_plan, limits = partial(self.runner.first_segment, loop.body), self.runner.selector.options.limits
+        return Looping(loop, partial(self, loop.body), find_plan, self.performer, limits).run()
 
 
 def _declared_free(program: Program) -> dict[str, FreeAxes]:

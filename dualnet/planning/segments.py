@@ -9,8 +9,8 @@ from typing import Any
 
 from dualnet.errors import DualnetError
 from dualnet.ir.constant import Constant
-from dualnet.ir.program import Statement
-from dualnet.ir.sizes import Binding, range_test
+from dualnet.ir.program import Statement, needed
+from dualnet.ir.sizes import Binding, evaluator, range_test
 from dualnet.planning.plan import Plan
 from dualnet.planning.tracing import FreeAxes, Live, Trace, free_axes
 
@@ -25,18 +25,29 @@ class Segment:
     def __init__(self, key: Hashable, trace: Trace, plan: Plan, following: Remainder | None) -> None:
         self.key, self.trace, self.plan, self.following = key, trace, plan, following
         self.constants = {x.constant.key: x.nbytes for node in plan.graph.nodes for x in node.inputs if x.constant}
+        self.sizes_follow_content = trace.is_body and trace.reads_content(
+            [(node.op, *(x.shape for x in node.outputs)) for node in plan.graph.nodes]
+        )
+        tables = [x.table for x in plan.graph.inputs if x.table is not None and trace.is_body]
+        self.content_places = [place for place, table in enumerate(tables) if trace.reads_content(table)]
+        self.content_tables = evaluator([tables[place] for place in self.content_places])
+        """Makes those of a body's tables that follow from fed values, and so may differ from turn to turn."""
+        self.last_turns: tuple[Hashable, Any] | None = None
         self._in_range = range_test(trace.scope)
         trace.scope.close()
         self._bound: dict[tuple[Any, ...], tuple[Plan, Binding]] = {}
+
+    def serves(self, sources: Sequence[Any]) -> bool:
+        try:
+            return self._in_range(*sources)
+        except (DualnetError, ArithmeticError):  # tracing will meet it too, and can name the node
+            return False
 
     def bind(self, live: Live) -> tuple[Plan, Binding] | None:
         """The plan at this request's sizes, or None if they are out of its range."""
         sources = self.trace.read_sources(live)
         if (bound := self._bound.get(sources)) is None:
-            try:
-                if not self._in_range(*sources):
-                    return None
-            except (DualnetError, ArithmeticError):  # tracing will meet it too, and can name the node
+            if not self.serves(sources):
                 return None
             if len(self._bound) >= _MAX_BINDINGS:
                 self._bound = {}
@@ -48,9 +59,11 @@ class Segment:
 class Remainder:
     """The statements that are left at one point of a program, and the plans that were last used to go on from there."""
 
-    def __init__(self, statements: Sequence[Statement], free: Mapping[str, FreeAxes] | None) -> None:
+    def __init__(
+        self, statements: Sequence[Statement], results: Sequence[str], free: Mapping[str, FreeAxes] | None
+    ) -> None:
         """`free` is None where plans are for exact shapes. All axes are free in data that it does not list."""
-        self.statements, self.free = statements, free
+        self.statements, self.free, self.reads = statements, free, needed(statements, results)[1]
         self._variants: dict[Hashable, tuple[Segment, ...]] = {}
         self._recent: OrderedDict[Segment, None] = OrderedDict()
 

@@ -4,20 +4,36 @@ from __future__ import annotations
 
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from dualnet.errors import DualnetError, ModelError, UnsupportedError
 from dualnet.ir.constant import Constant
-from dualnet.ir.graph import Graph, Node, Type, Value
-from dualnet.ir.program import Block, Branch, Inline, Lower, Program, Statement, fetch, needed, rename
+from dualnet.ir.expr import I64
+from dualnet.ir.graph import Graph, Node, Op, Type, Value
+from dualnet.ir.program import (
+    Block,
+    Branch,
+    Control,
+    Host,
+    Inline,
+    Lower,
+    LowerOrHost,
+    Program,
+    Statement,
+    fetch,
+    needed,
+    rename,
+)
 from dualnet.ir.sizes import Scope, deferred, is_free, pinned
 from dualnet.ir.sizes.numbers import TYPICAL_SIZE
 from dualnet.ir.sizes.scope import LEAST_FREE
 from dualnet.ir.tensor import on_host
 from dualnet.limits import Limits
 from dualnet.ops.builder import Builder, is_small
+from dualnet.ops.movement import Gather, Slice
 from dualnet.ops.shape_arithmetic import Elements
 
 Live = Mapping[str, Any]
@@ -63,6 +79,12 @@ def _read_source(live: Live, slot: Slot, axis: int | None) -> int | bytes:
     return on_host(data).tobytes()
 
 
+def _reads_content(scope: Scope, nest: Any) -> bool:
+    """Whether it depends on a fed value, and not on shapes alone."""
+    contents = {source.number for source in scope.sources if isinstance(source.hint, bytes)}
+    return bool(contents) and not contents.isdisjoint(scope.unknowns_behind(scope.normal(nest)))
+
+
 @deferred
 def _from_bytes(content: Any, kind: Type) -> Any:
     return np.frombuffer(content, kind.dtype).reshape(kind.shape)
@@ -76,6 +98,7 @@ class Trace:
     scope: Scope
     sources: list[tuple[Slot, int | None]]
     """Where each of the scope's sources is found: the size of an axis, or without one, a small tensor's content."""
+    is_body: bool
     free: dict[str, FreeAxes]
     """The free axes of the tensors that live on."""
     exports: dict[str, Any]
@@ -84,6 +107,9 @@ class Trace:
     """The `Host` and `Control` statements that run after the graph."""
     rest: list[Statement] | None
     """What is left to trace after that, or None if the exports are the program's results."""
+
+    def reads_content(self, nest: Any) -> bool:
+        return _reads_content(self.scope, nest)
 
     def read_sources(self, live: Live) -> tuple[int | bytes, ...]:
         return tuple([_read_source(live, slot, axis) for slot, axis in self.sources])
@@ -129,6 +155,20 @@ class _Tracer(Builder):
             self.slots[value] = slot
         value.name = slot[0]
         return value
+
+    def add(self, op: Op, *inputs: Value) -> Value:
+        """A body's slice that moves with the turn becomes a gather, so that all turns have the same launches."""
+        if isinstance(op, Slice) and self._program.inner and _reads_content(self.scope, op.starts):
+            (x,) = inputs
+            op.infer(x)
+            for axis, (start, step, count) in enumerate(zip(op.starts, op.steps, op.shape, strict=True)):
+                if _reads_content(self.scope, start):
+                    rows = self.table(Type((count,), I64), np.arange, start, start + count * step, step)
+                    x = self.add(Gather(axis), x, rows)
+                else:
+                    x = self.narrow(x, axis, start, count, step)
+            return x
+        return super().add(op, *inputs)
 
     def read(self, value: Value) -> np.ndarray:
         return super().read(self._on_host(value))
@@ -205,13 +245,19 @@ def trace_program(
 ) -> Trace:
     """Lower every statement that can be, and put off those that wait for computed data."""
     tracer = _Tracer(program, live, free, limits)
-    pending, eager, rest = list(reversed(statements)), [], []
+    pending = list(reversed(statements))
+    eager: list[Statement] = []
+    rest: list[Statement] = []
+    made_eagerly: set[str] = set()
     while pending:
         statement = pending.pop()
         action = statement.action
         try:
             if not all(map(tracer.knows, statement.inputs)):
-                rest.append(statement)
+                follows = all(tracer.knows(name) or name in made_eagerly for name in statement.inputs)
+                if follows and isinstance(action, LowerOrHost):
+                    statement = replace(statement, action=(action := Host(partial(action.function, None))))
+                (eager if follows and isinstance(action, Host | Control) else rest).append(statement)
             elif isinstance(action, Lower):
                 tracer.lower(statement, action)
             elif isinstance(action, Branch | Inline):
@@ -226,6 +272,7 @@ def trace_program(
         except DualnetError as error:
             error.blame(statement.kind, statement.name)
             raise
+        made_eagerly.update(statement.outputs if eager and eager[-1] is statement else ())
     return _conclude(tracer, program, eager, rest)
 
 
@@ -257,13 +304,16 @@ def _conclude(tracer: _Tracer, program: Program, eager: list[Statement], rest: l
     graph.trim()
     read = graph.uses()
     graph.inputs = [value for value in tracer.slots if read[value]]
+    kept = needed(rest, program.results)[1]
     free: dict[str, FreeAxes] = {
         name: tuple(axis for axis, size in enumerate(value.shape) if is_free(size))
         for name in exports
-        if isinstance(value := tracer.lookup(name), Value)
+        if name in kept and isinstance(value := tracer.lookup(name), Value)
     }
     inputs = [tracer.slots[x] for x in graph.inputs]
-    return Trace(graph, inputs, tracer.scope, tracer.found_at, free, exports, eager, None if last else rest)
+    return Trace(
+        graph, inputs, tracer.scope, tracer.found_at, program.inner, free, exports, eager, None if last else rest
+    )
 
 
 def _is_own_constant(value: Any, constant: Constant | None) -> bool:

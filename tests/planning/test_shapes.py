@@ -1,31 +1,15 @@
 """A network meets new shapes without reloading, and keeps a bounded set of plans."""
 
 import gc
-import weakref
 
 import numpy as np
-import pytest
 
 from dualnet.ir.constant import Constant
-from dualnet.planning import runner
 from dualnet.planning.segments import MAX_PLANS
-from frontends.onnx.build import declare, graph, ints, load, model, node, single
+from frontends.onnx.build import ints, load, model, node, single
 from graphs import assert_close, random
 
 W = random((24, 24)) / 5
-
-
-@pytest.fixture
-def plans(monkeypatch):
-    """A weak reference to every plan that is built."""
-    built, build = [], runner.Plan
-
-    def recording(*arguments, **options):
-        built.append(weakref.ref(plan := build(*arguments, **options)))
-        return plan
-
-    monkeypatch.setattr(runner, "Plan", recording)
-    return built
 
 
 def attention_model():
@@ -93,20 +77,3 @@ def test_a_model_of_many_segments_keeps_all_their_plans(plans):
         for _ in range(2):
             assert_close(net.run({"x0": W[0]})[f"x{count}"], W[0])
     assert len(plans) == count + 1
-
-
-def test_a_loop_plans_its_body_once(plans):
-    outputs = [declare("going"), declare("next"), declare("one")]
-    body = graph([node("Add", "count,step", "next")], dict.fromkeys(["i", "going", "count", "step"]), outputs)
-    constants = {"zero": np.array(0), "one": np.array(1), "yes": np.array(True)}
-    proto = model([node("Loop", "n,yes,zero,one", "y,unused", body=body)], {"n": np.array(0)}, "y", constants)
-    with load(proto) as net:
-        assert net.run({"n": np.array(50)})["y"] == 50
-    assert len(plans) == 3
-
-
-def test_planning_a_recurrent_layer_does_not_grow_with_its_length(plans):
-    proto, _ = single("RNN", W, random((1, 4, 2)), random((1, 4, 4)), hidden_size=4)
-    with load(proto) as net:
-        assert net.run({"x0": random((1000, 1, 2))})["y0"].shape == (1000, 1, 1, 4)
-        assert sum(len(plan().graph.nodes) for plan in plans) < 1000

@@ -6,12 +6,13 @@ import copy
 import ctypes
 import itertools
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from dualnet.backend import Executable, Observation
+from dualnet.backend import Executable, Observation, Repetition
 from dualnet.backend.strides import View
 from dualnet.errors import BackendError
 from dualnet.ir.graph import Graph
@@ -24,8 +25,9 @@ from dualnet_cpu.host.allocation import CACHE_LINE
 from dualnet_cpu.kernels.common.launch import MAX_JOBS, CpuKernel, HostLaunch, Launch, Machine
 from dualnet_cpu.plan.bands import chain_launch, chain_pays, find_chains
 from dualnet_cpu.plan.linker import FIRST_TENSOR, Linker
+from dualnet_cpu.plan.turnover import Turnover
 from dualnet_cpu.plan.workspace import Needs, Workspace, Workspaces
-from dualnet_cpu.threads import loops
+from dualnet_cpu.threads import loops, turns
 from dualnet_cpu.threads.loops import CANCEL, PAUSED, RESUME, START, Leg, Step
 from dualnet_cpu.threads.team import TEAM, callable_from_python
 
@@ -135,6 +137,18 @@ class CpuExecutable(Executable):
             self._workspaces.give_back(workspace)
         return outputs
 
+    def repeat(self, inputs: Sequence[Any], repetition: Repetition) -> tuple[list[AnyArray], int] | None:
+        if len(self._parts) != 1 or not self._parts[0].address:
+            return None
+        turn = Turnover(inputs, self._outputs, repetition, loops.lead.address())
+        workspace, _ = self._begin(turn.first_inputs, turn.outputs)
+        lead_turns, leg = callable_from_python(turns.lead_turns), self._parts[0].address
+        try:
+            self._drive(lambda request: lead_turns(workspace.address, leg, turn.address, request))
+        finally:
+            self._workspaces.give_back(workspace)
+        return turn.results()
+
     def profile(self, inputs: Sequence[AnyArray]) -> list[float]:
         workspace, _outputs = self._begin(inputs)
         seconds = np.zeros(len(self._stepwise))
@@ -163,13 +177,13 @@ class CpuExecutable(Executable):
         finally:
             self._workspaces.give_back(workspace)
 
-    def _begin(self, inputs: Sequence[Any]) -> tuple[Workspace, list[Any]]:
+    def _begin(self, inputs: Sequence[Any], outputs: list[Any] | None = None) -> tuple[Workspace, list[Any]]:
         for array, (shape, dtype) in zip(inputs, self._inputs, strict=True):  # the kernels check nothing
             if array.shape != shape or array.dtype != dtype or not array.flags.c_contiguous:
                 raise BackendError(f"the plan needs a dense {dtype} {shape}, but got {array.dtype} {array.shape}")
         TEAM.provide(self._workspaces.owner, self._seats - 1)
         try:
-            outputs = [np.empty(shape, dtype) for shape, dtype in self._outputs]
+            outputs = outputs or [np.empty(shape, dtype) for shape, dtype in self._outputs]
             workspace = self._workspaces.borrow(self._needs)
         except MemoryError as error:
             raise BackendError(f"there is not enough memory for this run: {error}") from error
@@ -183,12 +197,15 @@ class CpuExecutable(Executable):
             with task.node.blamed():
                 launch.function(*([self._array(x, workspace) for x in side] for side in (task.inputs, task.outputs)))
             return
+        self._drive(partial(self._lead, workspace.address, part.address))
+
+    def _drive(self, lead: Callable[[int], int]) -> None:
         try:
-            status = self._lead(workspace.address, part.address, START)
-            while status == PAUSED:  # Python handles signals here
-                status = self._lead(workspace.address, part.address, RESUME)
+            status = lead(START)
+            while status < 0:  # Python handles signals here
+                status = lead(RESUME if status == PAUSED else START)
         except BaseException:
-            self._lead(workspace.address, part.address, CANCEL)
+            lead(CANCEL)
             raise
         if status:
             launch = self._launches[status - 1]

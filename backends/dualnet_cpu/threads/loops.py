@@ -82,7 +82,7 @@ IDLE, RESERVED, POSTED, WORKING, DISMISSED = range(5)
 START, RESUME, CANCEL = range(3)
 FINISHED, PAUSED = 0, -1
 
-_SLICE_NANOSECONDS = 100_000_000  # Python hears Ctrl-C this often
+SLICE_NANOSECONDS = 100_000_000  # Python hears Ctrl-C this often
 _IDLE_NANOSECONDS = 1_000_000  # a helper stays awake this long for the next run
 _SPINS_BEFORE_YIELD = 1024
 _COUNT_BITS = 20
@@ -90,7 +90,7 @@ _COUNT_MASK = (1 << _COUNT_BITS) - 1
 
 
 @inlined
-def _now(pool: Pool, timespec: int) -> int:
+def now(pool: Pool, timespec: int) -> int:
     call(pool.clock_gettime, pool.clock_id, timespec)
     return load(timespec) * 1_000_000_000 + load(timespec + 8)
 
@@ -141,9 +141,9 @@ def work(desk_address: int, seat: int, deadline: int) -> int:
                 if call(step.loop, step.arguments, first + job, scratch):
                     replace_if(failed, 0, number + 1)
                 finished += 1
-                late = deadline != 0 and _now(pool, timespec) > deadline
+                late = deadline != 0 and now(pool, timespec) > deadline
             if finished and atomic_add(done, finished) + finished == step.end and desk.times:
-                store(desk.times + 8 * number + 8, _now(pool, timespec))
+                store(desk.times + 8 * number + 8, now(pool, timespec))
             if late:
                 return PAUSED
         spins = 0
@@ -188,10 +188,10 @@ def lead(desk_address: int, leg_address: int, request: int) -> int:
                     call(pool.release_lock, load(mailbox + LOCK))
                 seat += 1
     if request != CANCEL:
-        now = _now(pool, desk.scratch + desk.scratch_bytes - CLOCK_BYTES)
+        start = now(pool, desk.scratch + desk.scratch_bytes - CLOCK_BYTES)
         if desk.times and request == START:
-            store(desk.times + 8 * read(Leg, leg_address).first, now)
-        if call(pool.work, desk_address, 0, now + _SLICE_NANOSECONDS) == PAUSED:
+            store(desk.times + 8 * read(Leg, leg_address).first, start)
+        if call(pool.work, desk_address, 0, start + SLICE_NANOSECONDS) == PAUSED:
             return PAUSED
     for mailbox in range(pool.mailboxes, pool.mailboxes + (pool.size if seats > 1 else 0) * LINE, LINE):
         replace_if(mailbox + STATE, desk_address + POSTED, IDLE)  # it never arrived
@@ -205,7 +205,7 @@ def lead(desk_address: int, leg_address: int, request: int) -> int:
 def serve(pool_address: int, mailbox: int) -> int:
     """A helper's life: work where it is called, spin a little, then sleep on its lock."""
     pool = read(Pool, pool_address)
-    spins, idle_since = 0, _now(pool, mailbox + CLOCK)
+    spins, idle_since = 0, now(pool, mailbox + CLOCK)
     while True:
         state = atomic_load(mailbox + STATE)
         if state == DISMISSED:
@@ -213,14 +213,14 @@ def serve(pool_address: int, mailbox: int) -> int:
         if state & 7 == POSTED and replace_if(mailbox + STATE, state, state - POSTED + WORKING):
             call(pool.work, state - POSTED, load(mailbox + SEAT), 0)
             exchange(mailbox + STATE, IDLE)
-            spins, idle_since = 0, _now(pool, mailbox + CLOCK)
+            spins, idle_since = 0, now(pool, mailbox + CLOCK)
         spins = _relax(pool, spins)
-        if spins % 16 == 0 and _now(pool, mailbox + CLOCK) - idle_since > _IDLE_NANOSECONDS:
+        if spins % 16 == 0 and now(pool, mailbox + CLOCK) - idle_since > _IDLE_NANOSECONDS:
             exchange(mailbox + ASLEEP, 1)
             # Whoever clears the flag releases the lock, so a call that comes just now is not lost.
             if atomic_load(mailbox + STATE) == IDLE or not exchange(mailbox + ASLEEP, 0):
                 call(pool.acquire_lock, load(mailbox + LOCK), 1)
-            spins, idle_since = 0, _now(pool, mailbox + CLOCK)
+            spins, idle_since = 0, now(pool, mailbox + CLOCK)
 
 
 @outer_loop

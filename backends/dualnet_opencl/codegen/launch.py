@@ -71,7 +71,10 @@ class Launch:
         self._functions: list[str] = []
         self._fields: list[str] = []
         self._words: list[int] = []
-        self._offsets: list[tuple[int, View]] = []
+        self.offsets: list[tuple[int, View]] = []
+        """Which word says where in its buffer each view starts."""
+        self.by_elements: set[int] = set()
+        """Those of these words whose views are never moved as vectors."""
 
     def define(self, **macros: int | str) -> None:
         self._defines += [f"#define {k} {v if isinstance(v, str) else int(v)}\n" for k, v in macros.items()]
@@ -96,7 +99,7 @@ class Launch:
         kind = f"global {'' if writes else 'const '}{stored_type(view.dtype)} *"
         self._parameters.append((kind, f"{name}_memory"))
         self._defines.append(f"#define {name} ({name}_memory + n.{name}_offset)\n")
-        self._offsets.append((len(self._words), view))
+        self.offsets.append((len(self._words), view))
         self._field("uint", f"{name}_offset", 0)
         self.views.append(view)
 
@@ -175,7 +178,7 @@ class Launch:
     def words(self, step: int) -> list[int]:
         """The argument `n`, once buffers have their places in the arenas."""
         words = [*self._words, step]
-        for position, view in self._offsets:
+        for position, view in self.offsets:
             words[position] = view.buffer.offset // view.dtype.itemsize + view.offset
         return words
 
@@ -190,6 +193,8 @@ class Launch:
                 raise UnsupportedError("a tensor lies in a buffer that is too large for 32-bit indices")
             self.pointer(name, view, writes)
             aligned: bool | None = lanes == 1 or _alignment(view, axes, lanes)
+            if lanes == 1 or aligned is False:
+                self.by_elements.add(self.offsets[-1][0])
         else:
             assert axes[-1] == (1,) and lanes in (1, 4), "an image is addressed by its features"
             view, aligned = self._image(name, view, writes), True

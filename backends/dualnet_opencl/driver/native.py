@@ -80,8 +80,8 @@ _loader.clSetKernelArg.argtypes = [_POINTER, ctypes.c_uint, ctypes.c_size_t, cty
 _loader.clReleaseKernel.argtypes = [_POINTER]
 _loader.clEnqueueNDRangeKernel.argtypes = [_POINTER, _POINTER, ctypes.c_uint, *[_POINTER] * 3, ctypes.c_uint]
 _loader.clEnqueueNDRangeKernel.argtypes += [_POINTER, _POINTER]
-_ENQUEUE, _FINISH, _SET = (
-    ctypes.cast(_loader[name], _POINTER) for name in ("clEnqueueNDRangeKernel", "clFinish", "clSetKernelArg")
+_ENQUEUE, _FINISH, _FLUSH, _SET = (
+    ctypes.cast(_loader[name], _POINTER) for name in ("clEnqueueNDRangeKernel", "clFinish", "clFlush", "clSetKernelArg")
 )
 
 
@@ -152,9 +152,12 @@ class LaunchTable:
         pointer = memory.int_ptr.to_bytes(8, sys.byteorder, signed=True)
         _check(_loader.clSetKernelArg(self._handles[launch], index, 8, pointer), "binding an argument")
 
-    def run(self, queue: cl.CommandQueue) -> None:
-        """Everything, from native code. Returns when the device is done."""
-        _check(_native().replay(_ENQUEUE, _FINISH, queue.int_ptr, self._address, len(self._handles)), "running a plan")
+    def run(self, queue: cl.CommandQueue, waits: bool = True) -> None:
+        """Everything, from native code. If it `waits`, it returns when the device is done."""
+        _check(
+            _native().replay(_ENQUEUE, _FINISH if waits else _FLUSH, queue.int_ptr, self._address, len(self._handles)),
+            "running a plan",
+        )
 
     def enqueue(self, queue: cl.CommandQueue, launch: int) -> cl.Event:
         row, event = self._address + launch * self._table.strides[0], _POINTER()

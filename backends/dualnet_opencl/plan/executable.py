@@ -12,7 +12,7 @@ from typing import Any, cast
 import numpy as np
 import pyopencl as cl
 
-from dualnet.backend import Executable, Kernel, KernelFailure, Observation
+from dualnet.backend import Executable, Kernel, KernelFailure, Observation, Repetition
 from dualnet.backend.strides import Buffer, View, dense_strides
 from dualnet.backend.words import Words
 from dualnet.errors import BackendError, DualnetError
@@ -24,7 +24,7 @@ from dualnet.limits import Limits
 from dualnet.memory import assign_offsets
 from dualnet.schedule import Task, schedule
 from dualnet_opencl.codegen.images import geometry
-from dualnet_opencl.codegen.launch import Launch, too_large_to_count
+from dualnet_opencl.codegen.launch import MAX_ELEMENTS, Launch, too_large_to_count
 from dualnet_opencl.device.probe import create_image
 from dualnet_opencl.device.target import Target
 from dualnet_opencl.driver.forks import keep_in_children
@@ -35,7 +35,7 @@ from dualnet_opencl.plan.building import build_steps
 from dualnet_opencl.plan.foresight import Foresight
 from dualnet_opencl.plan.workspace import Workspace, WorkspacePool
 
-_ALIGNMENT = 256
+_ALIGNMENT, _VECTOR_BYTES = 256, 16
 _MAX_ARENA_BYTES = 1 << 31
 _BRIEF_SECONDS = 0.2
 """A run that will be this quick is enqueued whole. Others go launch by launch, so that Ctrl-C can stop them."""
@@ -88,7 +88,10 @@ class ClExecutable(Executable):
                 self._launches_of.append(range(len(self._step_of), len(self._launches)))
                 self._step_of += [step] * len(built)
         arguments = [(i, k, view) for i, launch in enumerate(self._launches) for k, view in enumerate(launch.views)]
-        self._ports = [(i, k, view.buffer) for i, k, view in arguments if view.buffer.role in ("input", "output")]
+        self._ports: dict[tuple[str, int], list[tuple[int, int]]] = {}
+        for number, index, view in arguments:
+            if view.buffer.role in ("input", "output"):
+                self._ports.setdefault((view.buffer.role, view.buffer.index), []).append((number, index))
         self._may_fail = any(launch.error is not None for launch in self._launches)
         self._plan_memory([(self._step_of[i], view) for i, _, view in arguments])
         with driver_call("preparing a plan"):
@@ -155,6 +158,52 @@ class ClExecutable(Executable):
         self._raise(failure)
         return list(outputs)
 
+    def repeat(self, inputs: Sequence[AnyArray], repetition: Repetition) -> tuple[list[AnyArray], int] | None:
+        """The host enqueues turn after turn without waiting. That rules out a condition, which it must read."""
+        turns, piled = repetition.turns, repetition.piled
+        types = [((turns,) * (i in piled) + shape, dtype) for i, (shape, dtype) in enumerate(self._output_types)]
+        moving = {("input", i): (inputs[i].shape, inputs[i].dtype) for i in repetition.scanned}
+        moving |= {("output", index): types[index] for index in piled}
+        strides = self._strides_of_words({port: math.prod(shape[1:]) for port, (shape, _) in moving.items()})
+        is_too_long = any(math.prod(shape) > MAX_ELEMENTS for shape, _ in moving.values())
+        if repetition.condition is not None or strides is None or is_too_long:
+            return None
+        with driver_call("running a loop"), self._pool.seat(), self._pool.borrow() as workspace:
+            kernels, outputs = self._begin(workspace, inputs, types)
+            table = kernels.table
+            spares = {output: ClArray(self._runtime, *types[output]) for output in repetition.carried}
+            workspace.tensors = (inputs, outputs, spares)
+            words, patience, start = np.frombuffer(self._words, np.int32), 1, time.perf_counter()
+            for turn in range(turns):
+                if turn:
+                    for output, index in repetition.carried.items():
+                        outputs[output], spares[output] = spares[output], outputs[output]
+                        self._set_port(table, "input", index, spares[output])
+                        self._set_port(table, "output", output, outputs[output])
+                    table.set_sizes((words + turn * strides).tobytes(), self._work_items)
+                waits = turn + 1 in (patience, turns)  # now and then, for Ctrl-C to be heard
+                table.run(workspace.queue, waits)
+                if waits:
+                    patience += max(1, int(patience * _BRIEF_SECONDS / (time.perf_counter() - start)))
+            failure = workspace.take_failure() if self._may_fail else None
+        self._raise(failure)
+        return list(outputs), turns
+
+    def _strides_of_words(self, elements: Mapping[tuple[str, int], int]) -> np.ndarray | None:
+        """What a turn adds to each word, if these ports move by so many elements. None if vectors would misalign."""
+        strides = []
+        for launch in self._launches:
+            strides.append(np.zeros(launch.word_count, np.int32))
+            for place, view in launch.offsets:
+                step = strides[-1][place] = elements.get((view.buffer.role, view.buffer.index), 0)
+                if step * view.dtype.itemsize % _VECTOR_BYTES and place not in launch.by_elements:
+                    return None
+        return np.concatenate(strides)
+
+    def _set_port(self, table: LaunchTable, role: str, index: int, array: AnyArray) -> None:
+        for launch, argument in self._ports.get((role, index), ()):
+            table.set_memory(launch, argument, cast(ClArray, array).allocation.buffer)
+
     def profile(self, inputs: Sequence[AnyArray]) -> list[float]:
         seconds = [0.0] * len(self.steps)
         with driver_call("profiling a plan"), self._pool.seat(), self._pool.borrow() as workspace:
@@ -185,15 +234,16 @@ class ClExecutable(Executable):
                 self._raise(workspace.take_failure() if self._may_fail else None)
                 yield Observation(before, [read(view) for view in task.outputs])
 
-    def _begin(self, workspace: Workspace, inputs: Sequence[AnyArray]) -> tuple[_Kernels, list[ClArray]]:
+    def _begin(
+        self, workspace: Workspace, inputs: Sequence[AnyArray], types: Sequence[Any] = ()
+    ) -> tuple[_Kernels, list[ClArray]]:
         workspace.reserve(self._arena_sizes)
         kernels = workspace.kernels.get(self._pace) or self._bind(workspace)
         kernels.table.set_sizes(self._words, self._work_items)
-        outputs = [ClArray(self._runtime, *kind) for kind in self._output_types]
+        outputs = [ClArray(self._runtime, *kind) for kind in types or self._output_types]
         workspace.tensors = (inputs, outputs)
-        for launch, index, buffer in self._ports:
-            array = cast(ClArray, (inputs if buffer.role == "input" else outputs)[buffer.index])
-            kernels.table.set_memory(launch, index, array.allocation.buffer)
+        for role, index in self._ports:
+            self._set_port(kernels.table, role, index, (inputs if role == "input" else outputs)[index])
         return kernels, outputs
 
     def _bind(self, workspace: Workspace) -> _Kernels:

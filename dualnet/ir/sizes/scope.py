@@ -107,6 +107,18 @@ class Scope:
     def bounds(self, size: Any) -> Bounds:
         return polynomials.bounds(_terms(self.normal(size)), lambda number: self.formulas[number].bounds)
 
+    def unknowns_behind(self, nest: Any) -> set[int]:
+        """The numbers of all the formulas that it takes to work the nest out."""
+        found: set[int] = set()
+        pending = list(nests.leaves(nest, Symbolic))
+        while pending:
+            last = pending.pop()
+            for number in {n for m in last.terms for n in m} if isinstance(last, Size) else {last.number}:
+                if number not in found:
+                    found.add(number)
+                    pending += nests.leaves(self.formulas[number].arguments, Symbolic)
+        return found
+
     def exact_quotient(self, a: Any, b: Any) -> Any:
         terms = polynomials.quotient(_terms(self.normal(a)), _terms(self.normal(b)))
         return None if terms is None else self._size(terms)
@@ -246,17 +258,10 @@ class Scope:
         if solutions:  # a sum says more about its sign than a difference does
             number = max(solutions, key=lambda n: (all(c > 0 for c in solutions[n].values()), n))
             solved = self.formulas[number]
-            for other in {self.formulas[n].number for monomial in solutions[number] for n in monomial}:
-                self.formulas[other].settled |= self._reads(self.formulas[other], solved)
+            for other in {n for monomial in solutions[number] for n in monomial}:
+                self.formulas[other].settled |= number in self.unknowns_behind(self.formulas[other].arguments)
             solved.replacement = self._size(solutions[number])
             self._learnt()
-
-    def _reads(self, formula: Formula, other: Formula) -> bool:
-        for argument in nests.leaves(formula.arguments, Symbolic):
-            numbers = {n for m in argument.terms for n in m} if isinstance(argument, Size) else {argument.number}
-            if any(n == other.number or self._reads(self.formulas[n], other) for n in numbers):
-                return True
-        return False
 
     def _learnt(self) -> None:
         self._version += 1

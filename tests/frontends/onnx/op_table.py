@@ -14,7 +14,7 @@ from dualnet.frontends.onnx.ops import sequences
 from dualnet.ir.program import RANDOM_STATE, Host
 from dualnet.options import Options
 from dualnet.planning.feeds import accept
-from dualnet.planning.runner import Performer
+from dualnet.planning.performer import Performer
 from dualnet.planning.selection import Selector
 from frontends.onnx.build import load, single
 from frontends.onnx.node_cases import all_cases, feeds_of

@@ -1,30 +1,26 @@
-"""RNN, GRU and LSTM, unrolled into matrix products and elementwise steps.
-
-A long sequence runs as a loop over one plan of `_CHUNK` steps, so that planning does not grow with its length.
-"""
+"""RNN, GRU and LSTM: one product for the inputs of all steps, and a loop over one step."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import lru_cache, partial
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-from dualnet.errors import InputError, require
-from dualnet.frontends.onnx.bodies import Call
+from dualnet.errors import require
 from dualnet.frontends.onnx.ops.common import move_axis, require_rank
 from dualnet.frontends.onnx.ops.indexing import checked_lengths
 from dualnet.frontends.onnx.registry import Floats, op
+from dualnet.frontends.ops.indexing import iota
 from dualnet.frontends.ops.lstm import lstm_cell
 from dualnet.ir.expr import Term, call
 from dualnet.ir.graph import Value
-from dualnet.ir.program import Control, Inline, Lower, Program, Statement, fetch
+from dualnet.ir.program import Caller, Control, Inline, Loop, Lower, Program, Statement, fetch
 from dualnet.ops import activations as functions
 from dualnet.ops.builder import Builder
 
-_CHUNK = 32
 _ACTIVATIONS: dict[str, tuple[Callable[..., Term], Floats]] = {  # with the defaults of the parameters that it takes
     "relu": (functions.relu, ()),
     "tanh": (partial(call, "tanh"), ()),
@@ -59,12 +55,26 @@ class _Inputs(NamedTuple):
     peepholes: Any = None
 
 
+class _Step(NamedTuple):
+    """What one step takes."""
+
+    hidden: Any
+    cell: Any
+    inflow: Any
+    active: Any
+    """Beyond its length, a sequence rests."""
+    recurrent: Any
+    late_bias: Any
+    peepholes: Any
+
+
 @dataclass(frozen=True)
 class _Pass:
     """One direction of a layer. Its data is (steps, batch, features), and its states are (batch, hidden)."""
 
     kind: str
     node: str
+    layout: int
     index: int
     backward: bool
     activations: tuple[tuple[str, Floats], ...]
@@ -77,40 +87,64 @@ class _Pass:
         x = functions.clamp(x, -self.clip, self.clip) if clipped and self.clip is not None else x
         return _ACTIVATIONS[name][0](x, *parameters)
 
-    def unroll(self, b: Builder, *inputs: Value | None) -> tuple[Value, Value, Value]:
-        """The outputs of all steps, and the last hidden and cell states. Beyond its length, a sequence rests."""
+    def begin(self, b: Builder, *inputs: Value | None) -> _Step:
+        """What the first step takes, but with `inflow` and `active` for all steps, in the order in which they run."""
         given = _Inputs(*inputs)
         weights, recurrent, bias, peepholes = (
             v and b.squeeze(b.narrow(v, 0, self.index, 1), 0)
             for v in (given.weights, given.recurrent_weights, given.bias, given.peepholes)
         )
-        (steps, batch, _), size = given.x.shape, recurrent.shape[1]
-        inflow, recurrent = b.matmul(given.x, b.transpose(weights, (1, 0))), b.transpose(recurrent, (1, 0))
+        x = self._in_order(b, move_axis(b, given.x, self.layout, 0))
+        (steps, batch, _), size = x.shape, recurrent.shape[1]
+        inflow = b.matmul(x, b.transpose(weights, (1, 0)))
         bias, late_bias = _split(b, bias, 2) if bias else (None, None)
         if bias and late_bias and not (self.kind == "GRU" and self.variant):
             bias, late_bias = b.map("add", bias, late_bias), None
+        zeros = b.broadcast(b.constant(0, x.dtype), (batch, size))
+        hidden, cell = (
+            b.squeeze(b.narrow(v, self.layout, self.index, 1), self.layout) if v else zeros
+            for v in (given.hidden, given.cell)
+        )
+        active = None
+        if given.lengths:
+            times = b.reshape(self._in_order(b, iota(b, steps)), (steps, 1, 1))
+            active = b.map("lt", times, b.unsqueeze(checked_lengths(b, given.lengths, batch, steps), 1))
         inflow = b.map("add", inflow, bias) if bias else inflow
-        zeros = b.broadcast(b.constant(0, given.x.dtype), (batch, size))
-        hidden, cell, outputs = given.hidden or zeros, given.cell or zeros, []
-        for time in range(steps)[:: -1 if self.backward else 1]:
-            current, new_cell = b.squeeze(b.narrow(inflow, 0, time, 1), 0), cell
-            if self.kind == "GRU":
-                output = self._gru_step(b, current, hidden, recurrent, late_bias)
-            elif self.kind == "LSTM":
-                output, new_cell = self._lstm_step(
-                    b, b.map("add", b.matmul(hidden, recurrent), current), cell, peepholes
-                )
+        return _Step(
+            hidden,
+            cell if self.kind == "LSTM" else None,
+            inflow,
+            active,
+            b.transpose(recurrent, (1, 0)),
+            late_bias,
+            peepholes,
+        )
+
+    def _in_order(self, b: Builder, x: Value) -> Value:
+        return b.narrow(x, 0, x.shape[0] - 1, x.shape[0], -1) if self.backward and x.shape[0] else x
+
+    def step(self, b: Builder, *inputs: Value | None) -> tuple[Value, Value | None, Value]:
+        """The next hidden and cell states, and the output."""
+        x, cell = _Step(*inputs), None
+        if self.kind == "GRU":
+            output = self._gru_step(b, x.inflow, x.hidden, x.recurrent, x.late_bias)
+        else:
+            total = b.map("add", b.matmul(x.hidden, x.recurrent), x.inflow)
+            if self.kind == "LSTM":
+                output, cell = self._lstm_step(b, total, x.cell, x.peepholes)
             else:
-                output = b.map(partial(self.activate, 0), b.map("add", b.matmul(hidden, recurrent), current))
-            if given.lengths:
-                active = b.unsqueeze(b.map("lt", time, given.lengths), 1)
-                hidden, cell = b.map("where", active, output, hidden), b.map("where", active, new_cell, cell)
-                output = b.map("where", active, output, 0)
-            else:
-                hidden, cell = output, new_cell
-            outputs.append(b.unsqueeze(output, 0))
-        nothing = b.broadcast(zeros, (0, batch, size))
-        return b.concat([nothing, *outputs[:: -1 if self.backward else 1]], 0), hidden, cell
+                output = b.map(partial(self.activate, 0), total)
+        if not x.active:
+            return output, cell, output
+        kept = (new and b.map("where", x.active, new, old) for new, old in ((output, x.hidden), (cell, x.cell)))
+        return *kept, b.map("where", x.active, output, 0)  # type: ignore[return-value]
+
+    def end(self, b: Builder, hidden: Value, cell: Value | None, y: Value, lengths: Value | None) -> list[Value]:
+        """This direction's part of each result."""
+        states = [hidden, cell or hidden]
+        if lengths:  # an empty sequence ends in zeros, not in its initial state
+            states = [b.map("where", b.unsqueeze(b.map("lt", 0, lengths), 1), state, 0) for state in states]
+        return [b.unsqueeze(self._in_order(b, y), 1), *(b.unsqueeze(state, self.layout) for state in states)]
 
     def _gru_step(self, b: Builder, inflow: Value, hidden: Value, recurrent: Value, late_bias: Value | None) -> Value:
         size = hidden.shape[1]
@@ -141,47 +175,62 @@ def _split(b: Builder, x: Value, count: int) -> list[Value]:
     return [b.narrow(x, -1, index * size, size) for index in range(count)]
 
 
-def _in_one_plan(passes: list[_Pass], layout: int, b: Builder, *inputs: Value | None) -> tuple[Value, ...]:
-    given = _Inputs(*inputs)
-    x, results = move_axis(b, given.x, layout, 0), []
-    lengths = given.lengths and checked_lengths(b, given.lengths, x.shape[1], x.shape[0])
+def _finish(passes: Sequence[_Pass], wanted: int, b: Builder, lengths: Any, *ends: Any) -> tuple[Value, ...]:
+    """`ends` are each direction's hidden state, cell state and outputs."""
+    layout = passes[0].layout
+    ys, *last = zip(*(one.end(b, *ends[3 * i : 3 * i + 3], lengths) for i, one in enumerate(passes)), strict=True)  # type: ignore[call-arg]
+    return (move_axis(b, b.concat(ys, 1), 2, 0 if layout else 2), *(b.concat(states, layout) for states in last))[
+        :wanted
+    ]
+
+
+def _without_loop(passes: Sequence[_Pass], b: Builder, *inputs: Value | None) -> tuple[Value, ...]:
+    """For one step, as in a stream, or for none."""
+    ends: list[Value | None] = []
     for one in passes:
-        hidden, cell = (v and b.squeeze(b.narrow(v, layout, one.index, 1), layout) for v in (given.hidden, given.cell))
-        y, *states = one.unroll(b, *given._replace(x=x, lengths=lengths, hidden=hidden, cell=cell))
-        if lengths:  # an empty sequence ends in zeros, not in its initial state
-            states = [b.map("where", b.unsqueeze(b.map("lt", 0, lengths), 1), state, 0) for state in states]
-        results.append([b.unsqueeze(y, 1), *(b.unsqueeze(state, layout) for state in states)])
-    ys, *last = zip(*results, strict=True)
-    return move_axis(b, b.concat(ys, 1), 2, 0 if layout else 2), *(b.concat(states, layout) for states in last)
+        x = one.begin(b, *inputs)
+        if x.inflow.shape[0]:
+            hidden, cell, y = one.step(
+                b, *x._replace(inflow=b.squeeze(x.inflow, 0), active=x.active and b.squeeze(x.active, 0))
+            )
+            ends += [hidden, cell, b.unsqueeze(y, 0)]
+        else:
+            ends += [x.hidden, x.cell, b.broadcast(x.hidden, (0, *x.hidden.shape))]
+    return _finish(passes, 3, b, _Inputs(*inputs).lengths, *ends)
 
 
-@lru_cache(256)
-def _chunk_program(one: _Pass) -> Program:
-    results = ("y", "last hidden", "last cell")
-    return Program(
-        [Statement(one.node, one.kind, _Inputs._fields, results, Lower(one.unroll))], results, {}, inner=True
+@lru_cache(1024)
+def _programs(passes: tuple[_Pass, ...], wanted: int) -> tuple[Program, list[Program], Program]:
+    """What runs before the loops, in each direction's, and after them."""
+
+    def program(function: Callable[..., Any], inputs: int, outputs: int) -> Program:
+        names = tuple(map(str, range(inputs + outputs)))
+        statement = Statement(passes[0].node, passes[0].kind, names[:inputs], names[inputs:], Lower(function))
+        return Program([statement], names[inputs:], {}, inner=True)
+
+    def begin(b: Builder, *inputs: Value | None) -> tuple[Value | None, ...]:
+        return tuple(value for one in passes for value in one.begin(b, *inputs))
+
+    return (
+        program(begin, len(_Inputs._fields), len(_Step._fields) * len(passes)),
+        [program(one.step, len(_Step._fields), 3) for one in passes],
+        program(partial(_finish, passes, wanted), 1 + 3 * len(passes), wanted),
     )
 
 
-def _in_chunks(passes: list[_Pass], layout: int, run: Call, *inputs: Any) -> tuple[np.ndarray, ...]:
-    given = _Inputs(*inputs)
-    x, lengths, results = np.moveaxis(fetch(given.x), layout, 0), fetch(given.lengths), []
-    if lengths is not None and ((lengths < 0) | (lengths > len(x))).any():
-        raise InputError(f"a sequence's length is outside the range 0 to {len(x)}")
-    for one in passes:
-        states: list[Any] = [
-            None if v is None else fetch(v).take(one.index, layout) for v in (given.hidden, given.cell)
-        ]
-        parts = {}
-        for start in range(0, len(x), _CHUNK)[:: -1 if one.backward else 1]:
-            left = None if lengths is None else lengths - start
-            chunk = given._replace(x=x[start : start + _CHUNK], lengths=left, hidden=states[0], cell=states[1])
-            parts[start], *states = fetch(run(_chunk_program(one), chunk._asdict()))
-        if lengths is not None:
-            states = [np.where(lengths[:, None] > 0, state, 0) for state in states]
-        results.append([np.concatenate([parts[start] for start in sorted(parts)]), *states])
-    ys, *last = zip(*results, strict=True)
-    return np.moveaxis(np.stack(ys, 1), 2, 0 if layout else 2), *(np.stack(states, layout) for states in last)
+def _in_loops(passes: tuple[_Pass, ...], wanted: int, call: Caller, *inputs: Any) -> tuple[Any, ...]:
+    def numbered(items: Sequence[Any]) -> dict[str, Any]:
+        return {str(index): item for index, item in enumerate(items)}
+
+    given, (begin, steps, finish) = _Inputs(*inputs), _programs(passes, wanted)
+    starts, ends = call(begin, numbered(given)), [given.lengths]
+    for index, step in enumerate(steps):
+        fixed = numbered(starts[index * len(_Step._fields) :][: len(_Step._fields)])
+        carried = {name: fixed.pop(name) for name in "01"}
+        scanned = {name: fixed.pop(name) for name in "23" if fixed[name] is not None}
+        state, (pile,) = call.loop(Loop(step, given.x.shape[passes[0].layout], fixed, carried, scanned))
+        ends += [*state, pile[0] if len(pile) == 1 else np.concatenate(fetch(pile))]
+    return tuple(call(finish, numbered(ends)))
 
 
 def _check_shapes(given: _Inputs, gates: int, directions: int, hidden_size: int | None, layout: int) -> None:
@@ -215,16 +264,19 @@ def _layer(
     hidden_size: int | None = None,
     layout: Literal[0, 1] = 0,
     node: str,
+    outputs: int,
 ) -> Lower | Control:
     backward = {"forward": [False], "reverse": [True], "bidirectional": [False, True]}[direction]
     _check_shapes(given, _GATES[kind], len(backward), hidden_size, layout)
     each = len(_DEFAULT_ACTIVATIONS[kind])
     chosen = tuple(_with_parameters(activations or _DEFAULT_ACTIVATIONS[kind] * 2, activation_alpha, activation_beta))
     require(len(chosen) in (each * len(backward), each * 2), f"it needs {each} activations for each direction")
-    passes = [_Pass(kind, node, i, back, chosen[i * each :][:each], clip, variant) for i, back in enumerate(backward)]
-    if given.x.shape[layout] > _CHUNK:
-        return Control(partial(_in_chunks, passes, layout))
-    return Lower(partial(_in_one_plan, passes, layout))
+    passes = tuple(
+        _Pass(kind, node, layout, i, back, chosen[i * each :][:each], clip, variant) for i, back in enumerate(backward)
+    )
+    if given.x.shape[layout] > 1:
+        return Control(partial(_in_loops, passes, min(outputs, 3)))
+    return Lower(partial(_without_loop, passes))
 
 
 def _inputs(most: int, inputs: tuple[Value | None, ...]) -> _Inputs:

@@ -13,6 +13,7 @@ from dualnet.frontends.onnx.registry import op
 from dualnet.frontends.ops.axes import cut
 from dualnet.ir.expr import F32, I64
 from dualnet.ir.graph import Value
+from dualnet.ir.program import LowerOrHost
 from dualnet.ops.builder import Builder, normalize_axis
 
 
@@ -57,8 +58,11 @@ def erase(b: Builder, items: list[Value], position: Value | None = None) -> list
     return items[:index] + items[index + 1 :]
 
 
-@op("ConcatFromSequence")
-def concat(b: Builder, items: list[Value], *, axis: int, new_axis: bool = False) -> Value:
+@op("ConcatFromSequence", action=LowerOrHost)
+def concat(b: Builder | None, items: list[Any], *, axis: int, new_axis: bool = False) -> Any:
+    if b is None:
+        require(len({item.dtype for item in items}) == 1, "it needs tensors of one type")
+        return (np.stack(items, axis) if new_axis else np.concatenate(items, axis),)
     return b.concat([b.unsqueeze(item, axis) for item in items] if new_axis else items, axis)
 
 
