@@ -13,6 +13,7 @@ from dualnet.backend.strides import Arrangement, Buffer, View, dense_strides
 from dualnet.ir.constant import Constant
 from dualnet.ir.expr import Expr
 from dualnet.ir.graph import Node, Shape
+from dualnet.ir.sizes import same, typical
 from dualnet.ops.elementwise import unfuse
 from dualnet.schedule import Task
 from dualnet_opencl.codegen.images import in_image
@@ -72,7 +73,8 @@ def as_bits(views: Sequence[View]) -> list[View]:
 
 def walking_order(view: View) -> list[int]:
     """The axes from the slowest in memory to the fastest. Those of size 1 come first."""
-    return sorted(range(len(view.shape)), key=lambda axis: (view.shape[axis] > 1, -abs(view.strides[axis])))
+    strides = typical(view.strides)
+    return sorted(range(len(view.shape)), key=lambda axis: (view.shape[axis] > 1, -abs(strides[axis])))
 
 
 def placement(
@@ -85,6 +87,8 @@ def placement(
     _, inputs, _, operands = unfuse(node)
     first, result = (in_image(x, target) if images else None for x in (inputs[0], node.output))
     others = [*reads[1:], *[None] * (len(inputs) - len(reads))]
-    others += [(result and in_image(x, target)) or writes if x.shape == node.output.shape else None for x in operands]
+    others += [
+        (result and in_image(x, target)) or writes if same(x.shape, node.output.shape) else None for x in operands
+    ]
     storage = target.storage if first or result else "buffer"
     return {"storage": storage, "reads": [first or reads[0], *others], "writes": [result or writes]}
