@@ -5,7 +5,7 @@ from __future__ import annotations
 import argparse
 from collections import Counter
 
-from dualnet.cli.common import add_network_arguments, feeds_or_plausible, open_network
+from dualnet.cli.common import add_network_arguments, feeds_or_plausible, minding_made_up_inputs, open_network
 from dualnet.errors import BackendError
 from dualnet.support import cache
 from dualnet.support.text import table
@@ -25,7 +25,9 @@ def run(arguments: argparse.Namespace) -> int:
             raise BackendError(f"{len(left)} entries of {cache.directory()} could not be removed")
     if arguments.action == "warm":
         with open_network(arguments) as network:
-            network.run(feeds_or_plausible(arguments, network.inputs))
+            feeds = feeds_or_plausible(arguments, network.inputs)
+            with minding_made_up_inputs(arguments, network.inputs):
+                network.run(feeds)
         if not cache.entries() and network.backend != "reference":
             raise BackendError(f"nothing could be written to {cache.directory()}")
     counts, sizes = Counter[str](), Counter[str]()

@@ -4,6 +4,7 @@ import json
 
 import numpy as np
 import onnx
+import onnx.parser
 import pytest
 from onnx import TensorProto, helper
 
@@ -97,6 +98,18 @@ def test_against_onnxruntime_its_difference_is_placed_at_one_step(monkeypatch):
     monkeypatch.setattr(peer, "_load", with_another_epsilon)
     report = dn.crosscheck(*zoo(), ("reference", "onnxruntime"))
     assert [(step.side, step.nodes) for step in report.faults] == [("onnxruntime", ("norm",))]
+
+
+def test_against_onnxruntime_its_rounding_is_not_blamed_on_a_later_jump():
+    """The sign of an imaginary part near zero decides between pi and -pi."""
+    phase = """<ir_version: 10, opset_import: ["": 21]> g (float[1, 400] x, float[20] window) => (float[] y)
+    <int64 hop = {5}, int64 first = {0}, int64 second = {1}, float zero = {0}, float pi = {3.1415927}> {
+        s = STFT(x, hop, window) re = Gather<axis=3>(s, first) im = Gather<axis=3>(s, second) q = Div(im, re)
+        a = Atan(q) up = Greater(im, zero) left = Less(re, zero) p = Add(a, pi) m = Sub(a, pi)
+        turned = Where(up, p, m) y = Where(left, turned, a) }"""
+    feeds = {"x": np.full((1, 400), -0.1, np.float32), "window": np.hanning(21)[:20].astype(np.float32)}
+    report = dn.crosscheck(onnx.parser.parse_model(phase), feeds, ("cpu", "onnxruntime"))
+    assert report.ok, str(report)
 
 
 def test_against_onnxruntime_an_output_that_no_step_computes_is_compared(monkeypatch):

@@ -1,5 +1,7 @@
 """The commands, as a user calls them. `dualnet check` has its own tests."""
 
+import errno
+import shutil
 import subprocess
 import sys
 
@@ -9,7 +11,8 @@ import onnx.parser
 import pytest
 from PIL import Image
 
-from dualnet.cli import demo, main
+import dualnet as dn
+from dualnet.cli import bench, demo, main
 
 MODEL = """<ir_version: 8, opset_import: ["" : 17]>
 scores (float[batch, 3] x, float[batch, 3] y) => (float[batch, 3] file, float[batch, 3] total) {
@@ -37,6 +40,83 @@ def test_run(inputs):
     with np.load("out.npz") as saved:
         np.testing.assert_array_equal(saved["total"], X + Y)
         np.testing.assert_allclose(saved["file"], np.exp(X) / np.exp(X).sum(1, keepdims=True), rtol=1e-6)
+
+
+@pytest.mark.parametrize(
+    "inputs", ["lr=0.1/x.npy y.npy", "y=y.npy x=lr=0.1/x.npy", "lr=0.1/both.npz", "unnamed.npz", "y.npz X.NPY"]
+)
+def test_ordinary_paths_and_archives(inputs, tmp_path):
+    (tmp_path / "lr=0.1").mkdir()
+    for old, new in (("x.npy", "lr=0.1/x.npy"), ("both.npz", "lr=0.1/both.npz"), ("x.npy", "X.NPY")):
+        shutil.copy(old, new)
+    np.savez("unnamed.npz", X, Y)
+    np.savez("y.npz", y=Y)
+    assert main(f"run model.onnx {inputs} --backend reference -o OUT.NPZ".split()) == 0
+    with np.load("OUT.NPZ") as saved:
+        np.testing.assert_array_equal(saved["total"], X + Y)
+
+
+def test_an_archive_that_is_damaged_anywhere_gives_no_traceback(tmp_path, capsys):
+    np.savez_compressed("packed.npz", x=X, y=Y)
+    whole = (tmp_path / "packed.npz").read_bytes()
+    for at in range(0, len(whole), 5):
+        (tmp_path / "bad.npz").write_bytes(whole[:at] + bytes([whole[at] ^ 0xFF]) + whole[at + 1 :])
+        main(["run", "model.onnx", "bad.npz", "--backend", "reference"])
+    assert "bad.npz is not a whole" in capsys.readouterr().err
+
+
+def test_a_failed_write_leaves_the_earlier_output(tmp_path, monkeypatch, capsys):
+    def full_disk(file, array):
+        file.write(b"part")
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    before = {path: path.read_bytes() for path in tmp_path.iterdir()}
+    monkeypatch.setattr(np, "save", full_disk)
+    assert main(["run", "model.onnx", "x.npy", "y.npy", "--backend", "reference", "-o", "both.npz"]) != 0
+    assert "No space left" in capsys.readouterr().err
+    assert {path: path.read_bytes() for path in tmp_path.iterdir()} == before
+
+
+def save(name, signature, body):
+    onnx.save(onnx.parser.parse_model(f'<ir_version: 8, opset_import: ["" : 17]> g {signature} {{ {body} }}'), name)
+
+
+@pytest.mark.parametrize("command", ["check", "explain", "profile", "bench", "run --random", "cache warm"])
+def test_a_model_that_refuses_made_up_sizes_names_the_way_out(command, capsys):
+    save("picky.onnx", "(float[n] x) => (float[] y)", "rows = Constant<value_ints = [-1, 577]>() y = Reshape(x, rows)")
+    assert main([*command.split(), "picky.onnx"]) != 0
+    assert "--shape" in capsys.readouterr().err
+
+
+def test_bench_says_so_where_random_sizes_differ(monkeypatch, capsys):
+    monkeypatch.setattr(bench, "PEERS", {"ONNX Runtime": bench.PEERS["ONNX Runtime"]})  # OpenVINO crashes on it
+    body = "r = RandomUniformLike(x) p = Round(r) y = NonZero(p)"
+    save("random.onnx", "(float[100000] x) => (int64[] y)", body)
+    assert main(["bench", "random.onnx", "--backend", "cpu", "--seconds", "0.01"]) == 0
+    assert "nan" not in (shown := capsys.readouterr().out)
+    assert "other shapes" in shown
+
+
+def test_a_gather_is_rated_by_what_it_picks():
+    save("table.onnx", "(float[9000, 8] x, int64[2] i) => (float[] y)", "y = Gather(x, i)")
+    (step,) = dn.load("table.onnx", backend="cpu").explain().steps
+    assert step.bytes == 2 * (2 * 8 * 4) + 2 * 8
+
+
+@pytest.mark.parametrize("kind", ["16 bits", "ink on nothing", "palette"])
+def test_the_demo_sees_what_a_viewer_shows(kind, tmp_path):
+    grey = np.tile(np.uint8([40, 215]).repeat(150), (300, 1))
+    if kind == "palette":
+        photo = Image.fromarray((grey > 100).astype(np.uint8), "P")
+        photo.putpalette([0, 0, 0, 0, 0, 0])
+        photo.info["transparency"] = bytes([215, 40])
+    else:
+        ink = np.dstack([0 * grey] * 3 + [255 - grey])
+        photo = Image.fromarray(grey.astype(np.uint16) * 257 if kind == "16 bits" else ink)
+    photo.save("photo.png")
+    np.testing.assert_allclose(
+        demo._read_photo(tmp_path / "photo.png")[0, :, 0, [0, -1]].T * 255, [[40, 215]] * 3, atol=1
+    )
 
 
 @pytest.mark.parametrize(

@@ -55,21 +55,20 @@ def _same(a, b):
 
 @np.errstate(all="ignore")
 def misplaced(recipe, seed, backends):
-    """What each backend gets wrong in the marked graph, and how many values that are not finite were compared."""
+    """What each backend gets wrong in the marked graph."""
     known, rng, recipe = expect_all(recipe, strict=False), np.random.default_rng(seed), marked(recipe, seed)
     reach = _SHAKE[any(x.layout.dtype == "f16" for x in known.values())]
     shaken = (_changed(recipe, lambda _, x: x * (1 + rng.uniform(-reach, reach, x.shape))) for _ in range(_SHAKINGS))
     expected, *others = (_run(graph, backend="reference", optimize=False) for graph in (recipe, *shaken))
     results = {backend: _run(recipe, backend=backend) for backend in backends}
-    problems, compared = [], 0
+    problems = []
     for id, want in expected.items():
         moved = np.max([np.where(_same(other[id], want), 0, np.abs(other[id] - want)) for other in others], 0)
         steady = np.isfinite(moved)
         room = 4 * moved + known[id].error + reach * np.abs(want)
-        compared += (steady & ~np.isfinite(want)).sum()
         for backend, got in results.items():
             wrong = steady & ~_same(got[id], want) & ~(np.isfinite(want) & (np.abs(got[id] - want) <= room))
             if wrong.any():
                 example = f"{got[id][wrong][0]} for {want[wrong][0]} at {np.argwhere(wrong)[0].tolist()}"
                 problems.append(f"{backend} has {wrong.sum()} wrong values in {id!r}, such as {example}")
-    return problems, compared
+    return problems

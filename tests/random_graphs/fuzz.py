@@ -14,6 +14,7 @@ sys.path.insert(0, str(Path(__file__).parents[1]))  # as under pytest
 from dualnet.options import PRECISIONS, STORAGES
 from random_graphs import random_graph
 from random_graphs.backward import OUTPUT_LAYOUTS, PICK_LISTS, grown_graph
+from random_graphs.extremes import misplaced
 from random_graphs.judging import BACKENDS, first_failure, report
 
 
@@ -41,6 +42,9 @@ def main():
         if failure := first_failure(recipe, given.backends, given.storage):
             failures += 1
             print(report(f"--seed {seed} --count 1 {flags}", recipe, failure), end="\n\n", flush=True)
+        elif given.precision == "f32" and not given.grown and (problems := misplaced(recipe, seed, given.backends)):
+            failures += 1
+            print(f"--seed {seed} --count 1, with marks:", *problems, recipe, sep="\n", end="\n\n", flush=True)
         graphs += 1
         layers.update(layer.kind for layer in recipe.layers if not layer.tensor)
         if graphs % 100 == 0:

@@ -8,11 +8,14 @@ import pytest
 
 import dualnet as dn
 from dualnet.conformance import CASES
+from dualnet.ir.expr import call, where
 from dualnet.ops.convolution import Conv
+from dualnet.ops.elementwise import Map
 from dualnet.passes import simplify
 from random_graphs import random_graph
 from random_graphs.backward import LAYER_TYPES, OUTPUT_LAYOUTS, PICK_LISTS, grown_graph
 from random_graphs.expectation import Unstable, expect_all
+from random_graphs.extremes import misplaced
 from random_graphs.judging import first_failure, report, shrink
 from random_graphs.recipe import Layer, Recipe, Ref, source
 
@@ -28,6 +31,22 @@ def assert_right(name, recipe, **settings):
 @pytest.mark.parametrize("seed", SEEDS)
 def test_backends_agree(seed):
     assert_right(f"seed {seed}", random_graph(seed))
+
+
+@pytest.mark.parametrize("seed", SEEDS[1::3])
+def test_nan_infinity_and_huge_values_fall_where_they_should(seed):
+    for marking in (2 * seed, 2 * seed + 1):
+        assert misplaced(random_graph(seed), marking, ("cpu", "opencl")) == []
+
+
+def test_a_misplaced_nan_is_found(monkeypatch):
+    def swallow_nan(b, node):
+        if isinstance(node.op, Conv) and not isinstance(node.inputs[0].op, Map):
+            return b.add(node.op, b.map(lambda x: where(call("eq", x, x), x, 0), node.inputs[0]), node.inputs[1])
+        return None
+
+    monkeypatch.setattr(simplify, "absorb_pad", swallow_nan)
+    assert any(misplaced(random_graph(seed), 2 * seed, ["reference"]) for seed in SEEDS)
 
 
 @pytest.mark.parametrize("seed", range(100, 106))

@@ -71,9 +71,8 @@ def _read_photo(path: Path) -> np.ndarray:
             upright = ImageOps.exif_transpose(photo)
         if upright.mode.startswith("I"):  # 16 bits of grey, which a conversion would clip
             upright = Image.fromarray((np.asarray(upright).clip(0, 65535) >> 8).astype(np.uint8))
-        upright = Image.alpha_composite(Image.new("RGBA", upright.size, "white"), upright.convert("RGBA")).convert(
-            "RGB"
-        )
+        paper = Image.new("RGBA", upright.size, "white")
+        upright = Image.alpha_composite(paper, upright.convert("RGBA")).convert("RGB")
     except (OSError, ValueError, Image.DecompressionBombError) as error:
         raise InputError(f"cannot read the photo {path}: {error}") from error
     square = ImageOps.fit(upright, (SIZE, SIZE), Image.Resampling.BICUBIC, bleed=(1 - _CROPPED_SHARE) / 2)
