@@ -10,6 +10,7 @@ from weakref import WeakKeyDictionary
 import numpy as np
 
 from dualnet.backend import Executable, Refusal
+from dualnet.backend.blocks import ByteRounding
 from dualnet.check.findings import SideInfo
 from dualnet.ir.expr import F16, F32, compute_dtype
 from dualnet.ir.graph import Graph, Node, Type, Value, make_node
@@ -65,7 +66,7 @@ class Side:
         if not self.backend.implements(op.core if isinstance(op, Fused) else op):
             return None
         try:
-            kernel = next(iter(self.backend.kernels(node)))
+            kernel = next(k for k in self.backend.kernels(node) if not isinstance(k.rounding, ByteRounding))
         except Refusal:
             return None
         graph = Graph([x for x in inputs if not x.constant], [node], list(node.outputs))

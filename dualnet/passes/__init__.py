@@ -16,6 +16,7 @@ from dualnet.passes.fuse import fuse
 from dualnet.passes.padding import spell_out_padding
 from dualnet.passes.precision import store_halves
 from dualnet.passes.rewrite import Rewriter, Rule, rewrite
+from dualnet.passes.tied_embeddings import tie_embeddings
 
 Pass = Callable[[Graph], None]
 
@@ -56,5 +57,6 @@ def pipeline(backend: Backend, options: Options, binary: bool = True) -> list[tu
     if options.precision != "f32":
         passes.append(("precision", lambda graph: store_halves(graph, options.keep_f32, options.limits)))
     if options.optimize:
+        passes.append(("tied_embeddings", partial(tie_embeddings, backend, options)))
         passes.append((backend.name, backend.prepare))
     return passes

@@ -7,6 +7,7 @@ from dataclasses import replace
 from dualnet.ir.graph import Graph, Node, Value
 from dualnet.ops.attention import Attention
 from dualnet.ops.binary import PackBits
+from dualnet.ops.blocks import BlockMatMul
 from dualnet.ops.convolution import Conv, ConvTranspose
 from dualnet.ops.elementwise import Map
 from dualnet.ops.matmul import MatMul
@@ -28,7 +29,7 @@ def layers_before_jumps(graph: Graph) -> list[Node]:
     layers = []
     for node in reversed(graph.nodes):
         reached = not delicate.isdisjoint(node.outputs)
-        if isinstance(node.op, Conv | ConvTranspose | MatMul | Attention):
+        if isinstance(node.op, Conv | ConvTranspose | MatMul | BlockMatMul | Attention):
             layers += [node] * reached
         elif reached or isinstance(node.op, PackBits) or (isinstance(node.op, Map) and jumps(node.op)):
             delicate.update(node.inputs)

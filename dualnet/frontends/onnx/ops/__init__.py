@@ -2,6 +2,7 @@
 
 from dualnet.frontends.onnx.ops import (  # noqa: F401
     attention,
+    blocks,
     control,
     decoders,
     detection,

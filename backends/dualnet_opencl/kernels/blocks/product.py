@@ -1,0 +1,139 @@
+"""The variants of `BlockMatMul`: for single rows, in portable tiles, and on tensor cores."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from functools import partial
+from typing import NamedTuple
+
+from dualnet.backend.blocks import has_constant_matrix
+from dualnet.backend.strides import Arrangement
+from dualnet.ir.expr import F16
+from dualnet.ir.graph import Node
+from dualnet.ops.blocks import BlockMatMul
+from dualnet.ops.elementwise import unfuse
+from dualnet.schedule import Task
+from dualnet.support.integers import ceil_div
+from dualnet_opencl.codegen import sources
+from dualnet_opencl.codegen.launch import Launch, moves_as_vectors
+from dualnet_opencl.codegen.tensors import Result
+from dualnet_opencl.device.target import Target
+from dualnet_opencl.kernels.blocks import PANEL, describe_blocks
+from dualnet_opencl.kernels.products import Extent, Operand, Product, launch_tiles, staging
+from dualnet_opencl.kernels.products.tiled import PortableTile, portable_tiles
+from dualnet_opencl.kernels.registry import Variant, family
+
+_FEW_ROWS, _FEW_ROWS_ON_TENSOR_CORES = 4, 16
+_ROW_GROUPS = (32, 64, 128, 256, 512)
+_AT_ONCE = 4
+
+
+class WarpTile(NamedTuple):
+    rows: int
+    columns: int
+    slices: int
+
+
+_WARP_TILES = (
+    WarpTile(16, 32, 8),
+    WarpTile(16, 32, 16),
+    WarpTile(16, 64, 4),
+    WarpTile(32, 32, 8),
+    WarpTile(32, 64, 4),
+    WarpTile(32, 128, 2),
+    WarpTile(64, 32, 4),
+    WarpTile(64, 64, 2),
+    WarpTile(64, 128, 2),
+    WarpTile(64, 128, 1),
+)
+
+
+def _op(node: Node) -> BlockMatMul:
+    op = unfuse(node)[0]
+    assert isinstance(op, BlockMatMul)
+    return op
+
+
+def _extent(node: Node) -> Extent:
+    columns = node.output.shape[-1]
+    return Extent(1, node.output.size // columns, columns, _op(node).depth)
+
+
+def _suits_tensor_cores(node: Node, target: Target) -> bool:
+    """Four words must share their block, and zero points must be whole numbers."""
+    op, (_, (x, _, _, *zeros), _, _) = _op(node), unfuse(node)
+    whole = op.bits >= 4 and not (op.block * op.bits % 128 or op.depth * op.bits % 128)
+    return target.tensor_cores and x.dtype == F16 and whole and all(zero.dtype.kind == "u" for zero in zeros)
+
+
+@family(BlockMatMul, fuses=True)
+def offer(node: Node, target: Target) -> Iterator[Variant]:
+    if not has_constant_matrix(node):
+        return
+    extent, prefix = _extent(node), f"blocks_{_op(node).bits}bit"
+    adjacent = [Arrangement(tuple((axis,) for axis in range(node.output.rank)))]
+    variant = partial(Variant, reads=adjacent, writes=adjacent)
+    groups = _row_groups(node, target)
+    if _suits_tensor_cores(node, target):
+        for group, at_once in groups if extent.rows == 1 else ():
+            yield variant(name=f"{prefix}_row_mma_t{group}x{at_once}", emit=partial(_by_rows, group, at_once, True))
+        for tile in _WARP_TILES:
+            name = f"{prefix}_mma_{tile.rows}x{tile.columns}_split{tile.slices}"
+            yield variant(name=name, emit=partial(_on_tensor_cores, tile))
+    for group, at_once in groups if extent.rows <= _FEW_ROWS else ():
+        yield variant(name=f"{prefix}_row_t{group}x{at_once}", emit=partial(_by_rows, group, at_once, False))
+    for portable, parts in portable_tiles(extent, target):
+        yield variant(name=portable.name(prefix, parts), emit=partial(_in_tiles, portable, parts))
+
+
+def _row_groups(node: Node, target: Target) -> list[tuple[int, int]]:
+    if target.type == "cpu":
+        return [(32, 1)]
+    return [(group, at_once) for group in _ROW_GROUPS for at_once in (1, 2, 4, 8) if group <= target.max_group]
+
+
+def _product(task: Task, chunk: int) -> Product:
+    """Its right operand goes unused: the kernels have their own way to read the weights."""
+    *rows, last = range(task.node.output.rank)
+    groups = ((), tuple(rows), (last,))
+    left = Operand(task.inputs[0], groups)
+    return Product(_extent(task.node), left, left, Result.of(task), groups, chunk)
+
+
+def _describe(launch: Launch, task: Task, on_tensor_cores: bool) -> Iterator[Launch]:
+    """What `blocks_row.cl` and `blocks_mma.cl` share. Tensor cores may need an aligned copy of the input first."""
+    product, op = _product(task, 8), _op(task.node)
+    if on_tensor_cores and not moves_as_vectors(*product.left, 8):
+        preparation, product = staging.align(product, launch.target)
+        yield preparation
+    describe_blocks(launch, task.node, 4)
+    launch.read("left", *product.left, 4)
+    launch.result(product.result, product.result_groups, 4)
+    launch.sizes(columns=product.extent.columns, depth=op.depth, words=ceil_div(op.depth * op.bits, 32))
+
+
+def _by_rows(group: int, at_once: int, on_tensor_cores: bool, task: Task, target: Target) -> Iterator[Launch]:
+    launch, extent = Launch("blocks_row", target), _extent(task.node)
+    yield from _describe(launch, task, on_tensor_cores)
+    launch.define(
+        TENSOR_CORES=on_tensor_cores, AT_ONCE=at_once, WHOLE_WORDS=extent.depth * _op(task.node).bits % 32 == 0
+    )
+    launch.divisors(rows=extent.rows)
+    yield launch.over_groups(ceil_div(extent.columns, PANEL) * extent.rows, group)
+
+
+def _on_tensor_cores(tile: WarpTile, task: Task, target: Target) -> Iterator[Launch]:
+    launch, extent = Launch("blocks_mma", target), _extent(task.node)
+    yield from _describe(launch, task, True)
+    row_tiles = ceil_div(extent.rows, tile.rows)
+    launch.define(ROW_TILES=tile.rows // 8, SLICES=tile.slices)
+    launch.sizes(rows=extent.rows)
+    launch.divisors(row_tiles=row_tiles)
+    yield launch.over_groups(row_tiles * ceil_div(extent.columns, tile.columns), tile.columns * tile.slices)
+
+
+def _in_tiles(tile: PortableTile, parts: int, task: Task, target: Target) -> Iterator[Launch]:
+    launch = Launch("product_tiled", target, sources.read("blocks_weights"))
+    launch.define(ITEM_M=tile.item_m, ITEM_N=tile.m * tile.n // (tile.threads * tile.item_m), RIGHT_BY_ROWS=False)
+    describe_blocks(launch, task.node, 1)
+    return launch_tiles(launch, _product(task, 4), (tile.m, tile.n, tile.k), tile.threads, parts, 4)
