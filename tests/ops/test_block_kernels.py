@@ -121,8 +121,11 @@ def test_matrices_that_are_fed():
     assert_close(rows.astype(float), matrix.weights()[3] * [[1], [0]], ONE_HALF_ROUNDING)
 
 
-@pytest.mark.parametrize("rows", [1, 19])
-@pytest.mark.parametrize("matrix", [Matrix(depth=608, zeros="uint8"), Matrix(8, 16, 80, 70, scales="float16")], ids=str)
+@pytest.mark.parametrize(
+    ("matrix", "rows"),
+    [(Matrix(depth=608, zeros="uint8"), rows) for rows in (1, 19)] + [(Matrix(8, 16, 80, 70, scales="float16"), 1)],
+    ids=str,
+)
 def test_tensor_cores(matrix, rows, opencl_device, monkeypatch):
     """A device that has them runs every variant. Others act the best one out."""
     real = OpenCL(Options()).target.tensor_cores

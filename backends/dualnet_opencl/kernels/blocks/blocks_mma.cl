@@ -16,11 +16,11 @@ KERNEL(blocks_mma) {
 
     for (int first = 0; first < n.words; first += 4 * SLICES * AT_ONCE) {
         uint4 words[AT_ONCE], centres[AT_ONCE];
-        float4 factors[AT_ONCE];
+        float4 scaled_by[AT_ONCE];
         int start = first + 4 * AT_ONCE * slice + lane % 4;
         UNROLL for (int i = 0; i < AT_ONCE; i++) {
             int word = min(start + 4 * i, n.words - 1);
-            words[i] = CODES(present, word), factors[i] = SCALES(present, word);
+            words[i] = CODES(present, word), scaled_by[i] = SCALES(present, word);
 #if HAS_ZEROS
             centres[i] = convert_uint4(ZEROS(present, word));
 #else
@@ -30,7 +30,7 @@ KERNEL(blocks_mma) {
         UNROLL for (int i = 0; i < AT_ONCE; i++) {
             int word = start + 4 * i;
             Weights weights = as_halves(words[i], centres[i]);
-            float8 scaling = word < n.words ? (float8)(factors[i].xxyy, factors[i].zzww) : 0;
+            float8 scaling = word < n.words ? (float8)(scaled_by[i].xxyy, scaled_by[i].zzww) : 0;
             UNROLL for (int tile = 0; tile < ROW_TILES; tile++) {
                 int row = min(top + 8 * tile + lane / 4, n.rows - 1);
                 sums[tile] += multiply_words(weights, word < n.words ? FACTORS(row, word) : 0) * scaling;

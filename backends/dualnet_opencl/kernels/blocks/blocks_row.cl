@@ -19,9 +19,9 @@ typedef uint4 Factors;
 typedef struct {
     float4 fours[WORD_TERMS / 4];
 } Factors;
-#define LOAD_FACTORS(to, row, word)                                                        \
-    UNROLL for (int four = 0; four < WORD_TERMS / 4; four++) {                             \
-        int term = (word) * WORD_TERMS + 4 * four;                                         \
+#define LOAD_FACTORS(to, row, word)                                                     \
+    UNROLL for (int four = 0; four < WORD_TERMS / 4; four++) {                          \
+        int term = (word) * WORD_TERMS + 4 * four;                                      \
         (to).fours[four] = WHOLE_WORDS || term < n.depth ? left_load(0, row, term) : 0; \
     }
 
@@ -46,11 +46,11 @@ KERNEL(blocks_row) {
     float4 sums = 0;
     for (int first = 0; first < n.words; first += SHARES * AT_ONCE) {
         uint4 words[AT_ONCE];
-        float4 factors[AT_ONCE], centres[AT_ONCE];
+        float4 scaled_by[AT_ONCE], centres[AT_ONCE];
         Factors inputs[AT_ONCE];
         UNROLL for (int i = 0; i < AT_ONCE; i++) {  // without a branch, so that all these loads are in flight at once
             int word = min(first + SHARES * i + share, n.words - 1);
-            words[i] = CODES(column, word), factors[i] = SCALES(column, word);
+            words[i] = CODES(column, word), scaled_by[i] = SCALES(column, word);
 #if HAS_ZEROS
             centres[i] = convert_float4(ZEROS(column, word));
 #else
@@ -60,7 +60,7 @@ KERNEL(blocks_row) {
         }
         UNROLL for (int i = 0; i < AT_ONCE; i++) {
             float4 part = add_word(words[i], centres[i], inputs[i]);
-            if (first + SHARES * i + share < n.words) sums += part * factors[i];
+            if (first + SHARES * i + share < n.words) sums += part * scaled_by[i];
         }
     }
     shares[2 * share + vector] = HAS_SUMS(item) ? sums : 0;

@@ -20,32 +20,23 @@ from dualnet_opencl.codegen.tensors import Result
 from dualnet_opencl.device.target import Target
 from dualnet_opencl.kernels.blocks import PANEL, describe_blocks
 from dualnet_opencl.kernels.products import Extent, Operand, Product, launch_tiles, staging
+from dualnet_opencl.kernels.products.rows import define_loads, row_group
 from dualnet_opencl.kernels.products.tiled import PortableTile, portable_tiles
 from dualnet_opencl.kernels.registry import Variant, family
 
-_FEW_ROWS, _FEW_ROWS_ON_TENSOR_CORES = 4, 16
-_ROW_GROUPS = (32, 64, 128, 256, 512)
-_AT_ONCE = 4
+_FEW_ROWS = 4
 
 
 class WarpTile(NamedTuple):
+    """A work-group of `blocks_mma.cl`."""
+
     rows: int
     columns: int
     slices: int
 
 
-_WARP_TILES = (
-    WarpTile(16, 32, 8),
-    WarpTile(16, 32, 16),
-    WarpTile(16, 64, 4),
-    WarpTile(32, 32, 8),
-    WarpTile(32, 64, 4),
-    WarpTile(32, 128, 2),
-    WarpTile(64, 32, 4),
-    WarpTile(64, 64, 2),
-    WarpTile(64, 128, 2),
-    WarpTile(64, 128, 1),
-)
+_LOW, _LOW_AND_DEEP = WarpTile(16, 32, 8), WarpTile(16, 32, 16)
+_NARROW, _WIDE = WarpTile(32, 32, 8), WarpTile(32, 64, 4)
 
 
 def _op(node: Node) -> BlockMatMul:
@@ -73,23 +64,23 @@ def offer(node: Node, target: Target) -> Iterator[Variant]:
     extent, prefix = _extent(node), f"blocks_{_op(node).bits}bit"
     adjacent = [Arrangement(tuple((axis,) for axis in range(node.output.rank)))]
     variant = partial(Variant, reads=adjacent, writes=adjacent)
-    groups = _row_groups(node, target)
     if _suits_tensor_cores(node, target):
-        for group, at_once in groups if extent.rows == 1 else ():
-            yield variant(name=f"{prefix}_row_mma_t{group}x{at_once}", emit=partial(_by_rows, group, at_once, True))
-        for tile in _WARP_TILES:
+        if extent.rows == 1:
+            yield variant(name=f"{prefix}_row_mma", emit=partial(_by_rows, True))
+        for tile in _warp_tiles(extent, target):
             name = f"{prefix}_mma_{tile.rows}x{tile.columns}_split{tile.slices}"
             yield variant(name=name, emit=partial(_on_tensor_cores, tile))
-    for group, at_once in groups if extent.rows <= _FEW_ROWS else ():
-        yield variant(name=f"{prefix}_row_t{group}x{at_once}", emit=partial(_by_rows, group, at_once, False))
+    if extent.rows <= _FEW_ROWS:
+        yield variant(name=f"{prefix}_row", emit=partial(_by_rows, False))
     for portable, parts in portable_tiles(extent, target):
         yield variant(name=portable.name(prefix, parts), emit=partial(_in_tiles, portable, parts))
 
 
-def _row_groups(node: Node, target: Target) -> list[tuple[int, int]]:
-    if target.type == "cpu":
-        return [(32, 1)]
-    return [(group, at_once) for group in _ROW_GROUPS for at_once in (1, 2, 4, 8) if group <= target.max_group]
+def _warp_tiles(extent: Extent, target: Target) -> list[WarpTile]:
+    """The best first. Where columns are too few to fill the device, more warps take turns along k."""
+    fills = extent.columns > 16 * target.compute_units
+    low, tall = ([_LOW, _LOW_AND_DEEP], [_WIDE, _NARROW]) if fills else ([_LOW_AND_DEEP, _LOW], [_NARROW, _WIDE])
+    return low + tall if extent.rows <= _LOW.rows else tall + low
 
 
 def _product(task: Task, chunk: int) -> Product:
@@ -112,14 +103,14 @@ def _describe(launch: Launch, task: Task, on_tensor_cores: bool) -> Iterator[Lau
     launch.sizes(columns=product.extent.columns, depth=op.depth, words=ceil_div(op.depth * op.bits, 32))
 
 
-def _by_rows(group: int, at_once: int, on_tensor_cores: bool, task: Task, target: Target) -> Iterator[Launch]:
+def _by_rows(on_tensor_cores: bool, task: Task, target: Target) -> Iterator[Launch]:
     launch, extent = Launch("blocks_row", target), _extent(task.node)
     yield from _describe(launch, task, on_tensor_cores)
-    launch.define(
-        TENSOR_CORES=on_tensor_cores, AT_ONCE=at_once, WHOLE_WORDS=extent.depth * _op(task.node).bits % 32 == 0
-    )
+    op, panels = _op(task.node), ceil_div(extent.columns, PANEL)
+    launch.define(TENSOR_CORES=on_tensor_cores, WHOLE_WORDS=op.depth * op.bits % 32 == 0)
+    define_loads(launch)
     launch.divisors(rows=extent.rows)
-    yield launch.over_groups(ceil_div(extent.columns, PANEL) * extent.rows, group)
+    yield launch.over_groups(panels * extent.rows, row_group(target, panels, op.row_bytes // 2))
 
 
 def _on_tensor_cores(tile: WarpTile, task: Task, target: Target) -> Iterator[Launch]:

@@ -13,12 +13,10 @@ from dualnet_opencl.codegen.launch import Launch
 from dualnet_opencl.codegen.tensors import Result
 from dualnet_opencl.device.target import Target
 from dualnet_opencl.kernels.products import demands, extent_of, multiplies_floats, product_of
+from dualnet_opencl.kernels.products.rows import define_loads, row_group
 from dualnet_opencl.kernels.registry import Variant, family
 
 _FEW_ROWS = 4
-_ROOMY_GROUP = 256
-_VECTORS = 2
-"""Vectors of four columns to a work-group of `fully_connected`."""
 
 
 @family(MatMul, fuses=True, priority=1)
@@ -34,16 +32,17 @@ def offer_fully_connected(node: Node, target: Target) -> Iterator[Variant]:
 
 def _fully_connected(task: Task, target: Target) -> Iterator[Launch]:
     product = product_of(task, target)
-    blocks = ceil_div(product.extent.columns, 4 * _VECTORS)
+    _, chunks, width, chunk = product.right.view.shape
     launch = Launch("fully_connected", target)
-    launch.define(VECTORS=_VECTORS, CHUNK=product.chunk)
-    launch.read("left", *product.left, 4)
-    launch.read("right", *product.right, 4)
-    launch.result(product.result, product.result_groups, 4)
-    launch.sizes(columns=product.extent.columns, depth=product.extent.depth)
+    launch.define(CHUNK=chunk)
+    define_loads(launch)
+    launch.read("left", *product.left, chunk)
+    launch.read("right", *product.right, chunk)
+    launch.result(product.result, product.result_groups, 1 if chunk == 8 else 4)
+    launch.sizes(columns=product.extent.columns, width=width, chunks=chunks)
     launch.divisors(rows=product.extent.rows)
-    roomy = target.type == "gpu" and target.max_group >= _ROOMY_GROUP  # more work-items have more loads in flight
-    yield launch.over_groups(blocks * product.extent.rows, _ROOMY_GROUP if roomy else max(target.group, 4 * _VECTORS))
+    blocks = ceil_div(width, 8)
+    yield launch.over_groups(blocks * product.extent.rows, row_group(target, blocks, 8 * chunks))
 
 
 @family(MatMul, fuses=True, priority=-1)

@@ -1,34 +1,40 @@
-// One row against packed weights, which are read once, so that their bandwidth sets the time.
-// A group takes 4 * VECTORS columns, and deals the inputs, four at a time, to SHARES running sums for each.
+// One row against packed weights, which are read once, so that their bandwidth sets the time. A group takes eight
+// columns that lie side by side, and deals their chunks to SHARES running sums for each. A chunk is one load.
 
 #include "packing.cl"
+#include "shares.cl"
 
-#define WIDTH (4 * VECTORS)
-#define SHARES (GROUP / WIDTH)
-#define AT_ONCE (GPU ? 8 : 1)
+#define SHARES (GROUP / 8)
+
+#if CHUNK == 8
+typedef float8 Chunk;
+INLINE float sum_of(Chunk v) { return (v.s0 + v.s1) + (v.s2 + v.s3) + ((v.s4 + v.s5) + (v.s6 + v.s7)); }
+#else
+typedef float4 Chunk;
+INLINE float sum_of(Chunk v) { return (v.x + v.y) + (v.z + v.w); }
+#endif
 
 KERNEL(fully_connected) {
-    local float4 shares[SHARES * VECTORS];
+    local float4 shares[GROUP / 4];
     int item = get_local_id(0), block = get_group_id(0), row = peel(&block, n.rows);
-    int column = min(block * WIDTH + item % WIDTH, n.columns - 1);
+    int place = min(8 * block + item % 8, n.width - 1);
     float sum = 0;
-    for (uint first = item / WIDTH * 4; first < n.depth; first += 4 * SHARES * AT_ONCE) {
-        float4 products[AT_ONCE];
+    for (int first = item / 8; first < n.chunks; first += SHARES * AT_ONCE) {
+        Chunk products[AT_ONCE];
         UNROLL for (int i = 0; i < AT_ONCE; i++) {  // without a branch, so that all these loads are in flight at once
-            uint k = min(first + 4 * SHARES * i, (n.depth - 1) & ~3u);
-            products[i] = left_load(0, row, k) * right_load(0, shuffled(column), k / CHUNK, k % CHUNK);
+            int chunk = min(first + SHARES * i, n.chunks - 1);
+            products[i] = left_load(0, row, chunk * CHUNK) * right_load(0, place, chunk, 0);
         }
-        UNROLL for (int i = 0; i < AT_ONCE; i++) {
-            float4 four = first + 4 * SHARES * i < n.depth ? products[i] : 0;
-            sum += (four.x + four.y) + (four.z + four.w);
-        }
+        UNROLL for (int i = 0; i < AT_ONCE; i++) sum += first + SHARES * i < n.chunks ? sum_of(products[i]) : 0;
     }
     ((local float *)shares)[item] = sum;
-    for (int left_over = SHARES / 2; left_over > 0; left_over /= 2) {
-        sync_group();
-        if (item < left_over * VECTORS) shares[item] += shares[item + left_over * VECTORS];
-    }
-    sync_group();
-    column = block * WIDTH + 4 * item;
-    if (item < VECTORS && column < n.columns) finish(shares[item], 0, row, column);
+    add_shares(shares, GROUP / 4);
+#if CHUNK == 8
+    int column = shuffled(8 * block + item);
+    if (item < 8 && column < n.columns)
+        finish(lane_of(total_of_shares(shares, GROUP / 4, item / 4), item % 4), 0, row, column);
+#else
+    int column = 8 * block + 4 * item;
+    if (item < 2 && column < n.columns) finish(total_of_shares(shares, GROUP / 4, item), 0, row, column);
+#endif
 }
