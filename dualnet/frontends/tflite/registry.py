@@ -61,8 +61,9 @@ class Node:
 
     def real(self, b: Builder, index: int, x: Value) -> Value:
         """An input, dequantised if it is quantised."""
-        quantization = self.input_quantizations[index]
-        if quantization and x.dtype == np.uint8 and self.kind.endswith(_HYBRID) and self.dtype().kind == "f":
+        quantization, tensor = self.input_quantizations[index], self.operator.inputs[index]
+        is_hybrid = self.kind.endswith(_HYBRID) and self.dtype().kind == "f"
+        if quantization and is_hybrid and tensor and tensor.type == "uint8":
             # Before the format had int8, a float layer's weights were signed bytes under this type.
             return replace(quantization, zero_point=np.zeros((), np.float32)).dequantize(b, b.cast(x, np.int8))
         return quantization.dequantize(b, x) if quantization else x
