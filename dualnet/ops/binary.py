@@ -43,7 +43,7 @@ def _pack_planes(planes: np.ndarray) -> np.ndarray:
 
 
 class NoSignError(InputError):
-    """A NaN was to become a bit. The runner answers by taking the plan that keeps such layers in floats."""
+    """A NaN, or a number beyond a limit, was to become a bit. The runner then takes the plan that keeps to floats."""
 
 
 def no_sign() -> NoSignError:
@@ -60,6 +60,8 @@ class PackBits(Op):
     outside: tuple[bool, ...] = (False,)
     refuses_nan: bool = False
     """The bits stand for floats that would pass a NaN on, so one raises `NoSignError`."""
+    limit: float | None = None
+    """If it refuses NaN, it also refuses magnitudes above this."""
 
     def infer(self, x: Value, *bounds: Value) -> Type:
         if x.rank != 4 or compute_dtype(x.dtype) != F32:
@@ -69,9 +71,13 @@ class PackBits(Op):
             raise ModelError(f"packing {x} needs two float32 bounds for each of {planes} planes and each feature")
         return Type((x.shape[0], word_count(x.shape[1]) * planes, *x.shape[2:]), U32)
 
+    @property
+    def largest(self) -> float:
+        return np.inf if self.limit is None else self.limit
+
     def reference(self, *arrays: np.ndarray) -> np.ndarray:
         x, (low, high) = arrays[0][:, :, None], (bound.T[:, :, None, None] for bound in arrays[1:])
-        if self.refuses_nan and np.isnan(x).any():
+        if self.refuses_nan and not (np.abs(x) <= F32.type(self.largest)).all():
             raise no_sign()
         return _pack_planes(((low <= x) & (x <= high)) ^ np.array(self.outside)[:, None, None])
 

@@ -2,6 +2,7 @@
 
 `levels` proves that a tensor takes few values, `layers` replaces the layer that reads it, and `packing` gets that
 layer its bits from as early in the graph as it can, by way of the monotone `chains` that it finds there.
+`estimators` lets both see through what training code adds to a sign.
 They may use `rewrite`, `simplify`, `ops`, `ir` and the backend protocol, but no backend.
 """
 

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -18,6 +18,7 @@ from dualnet.ir.graph import Node, Shape, Value, evaluate
 from dualnet.ops.elementwise import Map
 from dualnet.ops.movement import Reshape, Transpose
 from dualnet.ops.pooling import Pool
+from dualnet.passes.binary.estimators import estimator
 from dualnet.passes.binary.levels import levels, picks_maximum
 from dualnet.passes.rewrite import Rewriter
 
@@ -47,17 +48,44 @@ class Link:
     """Where the features are in the source."""
     slopes: np.ndarray | int = 1
     """For each feature, 1 if the result rises with the source, -1 if it falls, and 0 if it is constant."""
+    skips: bool = False
+    """It leads from a straight-through estimator's result to its signs, and counts as computing nothing."""
+    limit: float | None = None
+    """Its source is that estimator's, and must not be larger than this."""
+    idle_reads: int = 0
+    """How many of that source's readers only serve the estimator's gradient."""
 
 
 def chain_to(b: Rewriter, x: Value, features: Features) -> list[Link]:
     """The links from `x` backwards. They hold one pooling at most, and no wide value that another node needs."""
     links: list[Link] = []
-    while x.node and (b.uses[x] <= 1 or levels(x) is not None) and (link := _link(x.node, features)):
-        if isinstance(x.op, Pool) and pooling_in(links) is not None:
+    idle_reads = 0
+    while x.node and (b.uses[x] - idle_reads <= 1 or levels(x) is not None):
+        found = _through_estimator(x, features) or list(filter(None, [_link(x.node, features)]))
+        if not found or (isinstance(x.op, Pool) and pooling_in(links) is not None):
             break
-        links.append(link)
-        x, features = link.source, link.features
+        links += found
+        x, features, idle_reads = links[-1].source, links[-1].features, links[-1].idle_reads
     return links
+
+
+def _through_estimator(x: Value, features: Features) -> list[Link]:
+    """The links to the source of the estimator whose result is `x`, if it is one."""
+    if not x.node or not (found := estimator(x)) or levels(found.signs) is None:
+        return []
+    links = [Link(x.node, found.signs, features, skips=True)]
+    while (last := links[-1].source) is not found.source:
+        if not last.node or not (link := _link(last.node, features)):
+            return []
+        links.append(link)
+    return [*links[:-1], replace(links[-1], limit=found.limit, idle_reads=found.idle_reads)]
+
+
+def shortened(links: Sequence[Link]) -> list[Link]:
+    """Without the earliest link, or if that belongs to an estimator, without all of that."""
+    if links[-1].limit is None:
+        return list(links[:-1])
+    return list(links[: max(index for index, link in enumerate(links) if link.skips)])
 
 
 def pooling_in(links: Sequence[Link]) -> int | None:
@@ -73,7 +101,8 @@ class Function:
     """What a chain does to one element of each feature. Call it with an array whose last axis is the features."""
 
     def __init__(self, links: Sequence[Link]) -> None:
-        self._steps = [(link.node, _constants(link.node)) for link in links[::-1] if isinstance(link.node.op, Map)]
+        nodes = (link.node for link in links[::-1] if isinstance(link.node.op, Map) and not link.skips)
+        self._steps = [(node, _constants(node)) for node in nodes]
 
     def __call__(self, x: np.ndarray) -> np.ndarray:
         for node, constants in self._steps:

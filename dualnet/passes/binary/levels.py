@@ -11,6 +11,7 @@ from dualnet.ir.graph import Value
 from dualnet.ops.elementwise import Map
 from dualnet.ops.movement import Concat, Pad, ViewOp
 from dualnet.ops.pooling import Pool
+from dualnet.passes.binary.estimators import forward_part
 
 Levels = np.ndarray | None
 """Every value that can occur, in ascending order, or None if there may be many."""
@@ -20,8 +21,15 @@ _MAX_DEPTH = 16
 
 
 def levels(value: Value) -> Levels:
-    """The sign of NaN is left out: packing refuses it when it occurs."""
+    """The sign of NaN is left out, as is what an estimator gives beyond its limit: packing refuses both."""
     return _of_value(value, 0, {})
+
+
+def estimators_behind(value: Value) -> set[Value]:
+    """The results of the straight-through estimators on which the value's `levels` rest."""
+    known: dict[Value, Levels] = {}
+    known[value] = _of_value(value, 0, known)
+    return {x for x, found in known.items() if found is not None and forward_part(x)}
 
 
 def _of_value(value: Value, depth: int, known: dict[Value, Levels]) -> Levels:
@@ -39,6 +47,8 @@ def _of_value(value: Value, depth: int, known: dict[Value, Levels]) -> Levels:
         return np.array([False, True])
     if not node or depth > _MAX_DEPTH:
         return None
+    if signs := forward_part(value):
+        return of_input(signs)
     if isinstance(op, Map):
         found = _of_step(op.expr, len(op.expr.instructions) - 1, lambda index: of_input(node.inputs[index]), {})
     elif isinstance(op, Pad):

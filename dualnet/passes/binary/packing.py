@@ -15,8 +15,9 @@ from dualnet.ops.binary import BinaryConv, BinaryConvToBits, PackBits, PoolBits,
 from dualnet.ops.elementwise import Map
 from dualnet.ops.movement import Transpose
 from dualnet.ops.pooling import Pool
-from dualnet.passes.binary.chains import Features, Function, Link, chain_to, falls, pooling_in
-from dualnet.passes.binary.levels import levels
+from dualnet.passes.binary.chains import Features, Function, Link, chain_to, falls, pooling_in, shortened
+from dualnet.passes.binary.estimators import LEAST_LIMIT
+from dualnet.passes.binary.levels import estimators_behind, levels
 from dualnet.passes.rewrite import Rewriter, sources_of
 from dualnet.support.locks import cached_property
 
@@ -36,18 +37,27 @@ def pack_earlier(b: Rewriter, node: Node) -> Value | None:
     if (low != 1).any() or (high != np.inf).any():
         return None
     words = pack_image(b, x, [lambda values: values >= 1])
-    return None if words.node and isinstance(words.op, PackBits) and words.node.inputs[0] is x else words
+    return None if words and words.node and isinstance(words.op, PackBits) and words.node.inputs[0] is x else words
 
 
-def pack_image(b: Rewriter, x: Value, tests: Sequence[Test]) -> Value:
-    """A float image as bits, with a plane for each test, or with one plane if the tests can never disagree."""
+def pack_image(b: Rewriter, x: Value, tests: Sequence[Test]) -> Value | None:
+    """A float image as bits, with a plane for each test, or with one plane if the tests can never disagree.
+
+    None if its levels rest on an estimator whose limit cannot be checked.
+    """
     links, reader = chain_to(b, x, Features.along(x.shape, 1)), b.sources
-    while True:  # it ends, since the empty chain always serves
+    while _checks_estimators(links, x):  # the empty chain always serves
         b.sources = sources_of(link.node for link in links[::-1] if isinstance(link.node.op, Map)) or reader
         chain = _Chain(x, links, tests)
         if words := _from_sums(b, chain) or _from_bits(b, chain) or _from_floats(b, chain):
             return _follow(b, chain, words)
-        links = links[:-1]
+        links = shortened(links)
+    return None
+
+
+def _checks_estimators(links: Sequence[Link], x: Value) -> bool:
+    """Whether the chain holds the limit of each estimator on which the levels of `x` rest."""
+    return estimators_behind(x) <= {link.node.output for link in links if link.skips}
 
 
 def comes_from_binary_layer(b: Rewriter, x: Value) -> bool:
@@ -68,6 +78,10 @@ class _Chain:
     @property
     def features(self) -> Features:
         return self.links[-1].features if self.links else Features.along(self.result.shape, 1)
+
+    @property
+    def idle_reads(self) -> int:
+        return self.links[-1].idle_reads if self.links else 0
 
     def starts_at(self, op: type) -> bool:
         return isinstance(self.source.op, op) and self.features == Features.along(self.source.shape, 1)
@@ -90,6 +104,12 @@ class _Chain:
     def passes_nan(self) -> bool:
         return bool(np.isnan(self._function(np.array([np.nan], F32))).any())
 
+    def keeps_limits(self, *extremes: float) -> bool:
+        """Whether each estimator stays within its limit while the source stays between these values."""
+        values = np.array(extremes, self.source.dtype)[:, None]
+        limited = ((index + 1, link.limit) for index, link in enumerate(self.links) if link.limit)
+        return all((np.abs(Function(self.links[first:])(values)) <= F32.type(limit)).all() for first, limit in limited)
+
     def first_bits(self, values: np.ndarray) -> np.ndarray:
         """The bits (planes, features) for values of the source that broadcast to that shape."""
         results = np.broadcast_to(self._function(values), (len(self.tests), self.features.length))
@@ -110,7 +130,7 @@ def _from_sums(b: Rewriter, chain: _Chain) -> Value | None:
     layer = chain.source.node
     if not layer or not isinstance(conv := layer.op, BinaryConv) or not chain.starts_at(BinaryConv):
         return None
-    if b.uses[chain.source] > 1:
+    if b.uses[chain.source] - chain.idle_reads > 1 or not chain.keeps_limits(-conv.terms(), conv.terms()):
         return None
     thresholds = chain.turning_points(conv.terms(), lambda sums: sums.astype(F32))
     thresholds = np.where(chain.falling, 1 - thresholds, thresholds)  # of the sums with negated weights
@@ -125,7 +145,7 @@ def _from_sums(b: Rewriter, chain: _Chain) -> Value | None:
 
 
 def _from_bits(b: Rewriter, chain: _Chain) -> Value | None:
-    if not chain.source.node or not chain.starts_at(UnpackBits):
+    if not chain.source.node or not chain.starts_at(UnpackBits) or not chain.keeps_limits(0, 1):
         return None
     if_clear, if_set = (chain.first_bits(np.array([bit])) for bit in (False, True))
     if (if_clear == if_set).any() or (if_clear != if_clear[0]).any():
@@ -142,7 +162,14 @@ def _from_floats(b: Rewriter, chain: _Chain) -> Value | None:
         return None
     if pooling is not None and levels(chain.links[pooling].source) is None:
         return None
-    if_nan = chain.first_bits(np.array([np.nan], F32))
+    if pooling is not None and not _checks_estimators(chain.links, chain.links[pooling].source):
+        return None
+    if_nan, limit = chain.first_bits(np.array([np.nan], F32)), None
+    if any(link.limit for link in chain.links):
+        powers = (2.0**exponent for exponent in range(np.finfo(x.dtype).nmant + 1, 0, -1))
+        if (limit := next((size for size in powers if chain.keeps_limits(-size, size)), 0)) < LEAST_LIMIT:
+            return None
+        if_nan = np.zeros_like(if_nan)  # none gets that far
     if (if_nan != if_nan[:, :1]).any():
         return None
     turns, below = chain.turning_points(_INFINITY, _nth_float), chain.falling ^ if_nan
@@ -150,7 +177,7 @@ def _from_floats(b: Rewriter, chain: _Chain) -> Value | None:
     low, high = np.where(low > high, 1, low), np.where(low > high, 0, high)  # an empty range, clear of NaN
     if (axis := features.axis(x.shape)) is None:
         x, axis = b.reshape(x, (*features, -1)), 1
-    op = PackBits(tuple(if_nan[:, 0].tolist()), chain.passes_nan)
+    op = PackBits(tuple(if_nan[:, 0].tolist()), chain.passes_nan or limit is not None, limit)
     return bits.pack_within(b, x, axis, _nth_float(low), _nth_float(high), op)
 
 

@@ -59,16 +59,17 @@ def _used_bits(e: Emitter, p: Any, word: Vec) -> Vec:
 
 
 class _NanWatch:
-    """Makes the routine fail if it has loaded a NaN, for an op that refuses them."""
+    """Makes the routine fail if it has loaded a NaN or a number beyond the limit, for an op that refuses them."""
 
     def __init__(self, e: Emitter, op: PackBits, lanes: int) -> None:
-        self._e, self._wanted, self._lanes = e, op.refuses_nan, lanes
+        self._e, self._wanted, self._limit, self._lanes = e, op.refuses_nan, op.limit, lanes
         self._seen = e.variable(e.constant(0, I32, lanes))
 
     def watch(self, x: Vec) -> Vec:
         for first in range(0, x.lanes * self._wanted, self._lanes):
             part = x.shuffle(range(first, first + self._lanes))
-            self._seen.value |= self._e.select(part.ne(part), self._e.constant(-1, I32), 0)
+            refused = part.ne(part) if self._limit is None else ~(part.apply("fabs") <= self._limit)
+            self._seen.value |= self._e.select(refused, self._e.constant(-1, I32), 0)
         return x
 
     def report(self) -> None:

@@ -50,6 +50,7 @@ def _pack(task: Task, target: Target) -> Iterator[Launch]:
     launch.define(PLANES=len(op.outside), FEATURES_ADJACENT=lanes > 1, WHOLE_WORDS=features % WORD_BITS == 0)
     launch.define(REFUSES_NAN=op.refuses_nan)
     if op.refuses_nan:
+        launch.sizes(largest=float(op.largest))
         launch.may_fail(no_sign())
     launch.read("input", x, PIXELS, lanes)
     launch.pointer("ranges", _uploaded(key_ranges(low, high)))

@@ -21,7 +21,7 @@ KERNEL(binary_pack) {
     }
 #if REFUSES_NAN
     int4 nan = 0;
-    UNROLL for (int v = 0; v < 8; v++) nan |= (keys[v] & 0x7fffffff) > 0x7f800000;
+    UNROLL for (int v = 0; v < 8; v++) nan |= (keys[v] & 0x7fffffff) > as_int(n.largest);
     if (any(nan)) fail();
 #endif
     UNROLL for (int v = 0; v < 8; v++) keys[v] ^= keys[v] >> 31 & 0x7fffffff;
