@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable
 
 import numpy as np
+from onnx import TensorProto
+from onnx.helper import np_dtype_to_tensor_dtype
 
 import dualnet as dn
 
@@ -71,6 +73,30 @@ class FullyConnected(OnDevice):
     def prepare(self, backend: str, precision: str, storage: str) -> None:
         g = Graph(1, 2048)
         self.open(*g.finish(g.linear("x", 2048, 1024)), backend, precision=precision, storage=storage)
+
+    def time_execute(self, *_: str) -> None:
+        self.net.execute(self.tensors)
+
+
+_BLOCKS = {  # bits, accuracy_level and the type of the activations
+    "4 bits": (4, 0, np.float32),
+    "4 bits, 8-bit activations": (4, 4, np.float32),
+    "4 bits, halves": (4, 0, np.float16),
+    "8 bits, 8-bit activations": (8, 4, np.float32),
+}
+
+
+class BlockProduct(OnDevice):
+    """A decoder's feed-forward layers for one token, where reading the weights is the work, and for a prompt."""
+
+    params, param_names = (BACKENDS, list(_BLOCKS), [1, 128]), ("backend", "kind", "rows")
+
+    def prepare(self, backend: str, kind: str, rows: int) -> None:
+        g, (bits, level, dtype) = Graph(1, rows, 1024), _BLOCKS[kind]
+        x = g.node("Cast", "x", to=np_dtype_to_tensor_dtype(np.dtype(dtype)))
+        for _ in range(16 if rows == 1 else 1):  # one row's weights must not fit into a cache
+            x = g.in_blocks(g.in_blocks(x, 1024, 4096, bits, level, dtype), 4096, 1024, bits, level, dtype)
+        self.open(*g.finish(g.node("Cast", x, to=TensorProto.FLOAT)), backend)
 
     def time_execute(self, *_: str) -> None:
         self.net.execute(self.tensors)

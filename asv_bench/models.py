@@ -46,6 +46,13 @@ class Graph:
         product = self.node("MatMul", x, self.random(depth, features, deviation=depth**-0.5))
         return self.node("Add", product, self.random(features))
 
+    def in_blocks(self, x: str, depth: int, features: int, bits: int, accuracy_level: int, dtype: Any) -> str:
+        """A product with weights of so many bits, in blocks of 32."""
+        codes = self._rng.integers(0, 256, (features, depth // 32, 4 * bits), np.uint8)
+        scales = self.random(features, depth // 32, deviation=math.sqrt(12 / depth) / 2**bits).astype(dtype)
+        sizes = {"K": depth, "N": features, "bits": bits, "block_size": 32, "accuracy_level": accuracy_level}
+        return self.node("MatMulNBits", x, codes, scales, domain="com.microsoft", **sizes)
+
     def relu6(self, x: str) -> str:
         return self.node("Clip", x, np.array(0, np.float32), np.array(6, np.float32))
 
@@ -67,7 +74,9 @@ class Graph:
             [helper.make_tensor_value_info(name, TensorProto.FLOAT, s)] for name, s in (("x", shape), (output, None))
         )
         graph = helper.make_graph(self._nodes, "benchmark", *ends, self._weights)
-        model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", 20)], ir_version=9)
+        domains = {node.domain: 1 for node in self._nodes} | {"": 20}
+        opsets = [helper.make_opsetid(*pair) for pair in domains.items()]
+        model = helper.make_model(graph, opset_imports=opsets, ir_version=9)
         return Model(model.SerializeToString(), {"x": self._input})
 
 

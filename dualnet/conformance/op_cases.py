@@ -10,6 +10,7 @@ import numpy as np
 
 from dualnet.conformance.case import Case, Sample, fed, fixed
 from dualnet.ir.graph import Op, Value
+from dualnet.ops.blocks import BlockGather, BlockMatMul, OnBlocks
 from dualnet.ops.builder import Builder
 from dualnet.ops.fourier import Fourier, ShortTimeFourier
 from dualnet.ops.indexing import FlatIndex, GatherElements
@@ -19,6 +20,7 @@ from dualnet.ops.sampling import Sample as Sampling
 from dualnet.ops.scatter import Scatter
 from dualnet.ops.selection import Positions, Tally
 from dualnet.ops.suppression import Suppress
+from dualnet.ops.tied import GatherWeights
 
 _TIES = (np.nan, 1, -0.0, np.inf, 0, 1, -np.inf, -1, np.nan, 0.5, 1, -2, 0)
 _HUGE = np.array([1 << 62, -(1 << 62), (1 << 62) + 1, 0, -1, 1 << 32, 1 << 62])
@@ -134,5 +136,23 @@ def _fourier() -> Iterator[Case]:
     yield case(ShortTimeFourier(7, 11), "overlapping", fed(2, 90, 1), fixed(20))
 
 
-_FAMILIES = (_ordering, _positions, _suppression, _indexing, _sampling, _fourier)
+def _in_blocks(op: OnBlocks, label: str, x: Sample, scales: str = "f32", zeros: str = "") -> Case:
+    codes, shape = fixed(37, op.row_bytes, dtype="u8", between=(0, 256)), (37, op.blocks)
+    points = [fixed(*shape, dtype=zeros, between=(0, 1 << op.bits))] if zeros else []
+    return _case(op, label, x, codes, fixed(*shape, dtype=scales, between=(-0.1, 0.1)), *points, exact=False)
+
+
+def _packed_weights() -> Iterator[Case]:
+    yield _in_blocks(BlockMatMul(4, 32, 96), "one_row", fed(1, 96))
+    yield _in_blocks(BlockMatMul(4, 16, 41), "ragged", fed(2, 7, 41), zeros="u8")
+    yield _in_blocks(BlockMatMul(8, 64, 128), "f16", fed(19, 128, dtype="f16"), scales="f16", zeros="f16")
+    whole = fed(3, 96, values=(127, -3, 0, 64, -127, 9, -100))  # which rounding to 8 bits leaves as they are
+    yield _in_blocks(BlockMatMul(4, 32, 96, may_round=True), "may_round", whole)
+    yield _in_blocks(BlockGather(4, 16, 41), "ragged", _indices(37, 2, 3), zeros="u8")
+    yield _in_blocks(BlockGather(2, 32, 64, lenient=True), "lenient", _indices(70, 9, dtype="i32"))
+    for axis in (0, 1):
+        yield _case(GatherWeights(axis), f"axis_{axis}", fixed(21, 37), _indices(21, 2, 3))
+
+
+_FAMILIES = (_ordering, _positions, _suppression, _indexing, _sampling, _fourier, _packed_weights)
 OP_CASES: tuple[Case, ...] = tuple(case for family in _FAMILIES for case in family())

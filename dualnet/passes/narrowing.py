@@ -7,6 +7,7 @@ from __future__ import annotations
 
 from dualnet.ir.graph import Node, Value
 from dualnet.ir.sizes import same, typical
+from dualnet.ops.blocks import BlockMatMul
 from dualnet.ops.elementwise import Map
 from dualnet.ops.matmul import MatMul
 from dualnet.ops.movement import Slice
@@ -35,6 +36,6 @@ def slice_early(b: Rewriter, node: Node) -> Value | None:
 
     if isinstance(op, Map) or (isinstance(op, Normalize | Softmax) and keeps(op.axis)):
         return b.add(op, *map(part, inputs))
-    if isinstance(op, MatMul) and keeps(-1) and inputs[1].rank == 2:
-        return b.add(op, part(inputs[0], but=-1), inputs[1])
+    if isinstance(op, MatMul | BlockMatMul) and keeps(-1) and inputs[1].rank == 2:
+        return b.add(op, part(inputs[0], but=-1), *inputs[1:])
     return None

@@ -9,6 +9,7 @@ from dualnet.ir.expr import F16, F32, Expr, call
 from dualnet.ir.graph import Graph, Node, Op, Value
 from dualnet.limits import Limits
 from dualnet.ops.attention import Attention
+from dualnet.ops.blocks import BlockMatMul
 from dualnet.ops.builder import Builder
 from dualnet.ops.convolution import Conv, ConvTranspose
 from dualnet.ops.elementwise import Fused, Map, copy_op, unfuse
@@ -64,6 +65,8 @@ def store_halves(graph: Graph, keep_f32: Collection[str], limits: Limits) -> Non
 def _factor_count(node: Node) -> int:
     """How many of the node's first inputs are multiplied together, and so gain from being halves."""
     core = unfuse(node)[0]
+    if isinstance(core, BlockMatMul):
+        return 1
     return 3 if isinstance(core, Attention) else 2 if isinstance(core, Conv | ConvTranspose | MatMul) else 0
 
 

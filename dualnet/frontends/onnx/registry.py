@@ -40,6 +40,8 @@ class Context(NamedTuple):
     """How many outputs the node names."""
     stream: int
     """A number that no other node has. A function that asks for it gets `RANDOM_STATE` as its first input."""
+    narrow_inputs: Ints
+    """The type code of each input that is held wider than it is declared, and 0 for the others."""
 
 
 def _alternatives(annotation: Any) -> tuple[Any, ...]:

@@ -202,7 +202,8 @@ class Translator:
                     value = self._tensors.constant(value)
                 attributes[name] = operator.attribute(name, value)
         if len(attributes) == len(given):
-            function = operator.bind(attributes, Context(site.name, opset, len(site.outputs), stream))
+            narrow = tuple(self.narrow.get(name, 0) for name in site.inputs)
+            function = operator.bind(attributes, Context(site.name, opset, len(site.outputs), stream, narrow))
             action = Control(with_body(function, subgraph, len(inputs))) if subgraph else operator.action(function)
             inputs += subgraph.captured if subgraph else ()
             scope.statements.extend(

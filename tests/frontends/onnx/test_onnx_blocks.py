@@ -1,10 +1,12 @@
 """Weights in blocks as ONNX files have them, against ONNX Runtime."""
 
+import ml_dtypes
 import numpy as np
 import pytest
 
 import dualnet as dn
 from dualnet.errors import ModelError
+from dualnet.planning import runner
 from frontends.onnx.build import agree, assert_all_close, describe, ints, load, model, node, peer, run, single, sweep
 from graphs import assert_close, random
 from ops.block_cases import Matrix, packed
@@ -111,3 +113,37 @@ def test_the_cross_check_holds_a_kernel_to_its_own_rounding(monkeypatch):
     assert max(step.tolerance for step in report.steps) < 1e-4
     monkeypatch.setattr("dualnet_cpu.kernels.blocks.product.ByteRounding", dn.backend.Rounding)
     assert dn.crosscheck(proto, feeds, backends=("cpu", "reference")).first.fault == "mismatch"
+
+
+@pytest.mark.parametrize("dtype", [ml_dtypes.int4, ml_dtypes.uint4])
+@pytest.mark.parametrize(("along", "across", "has_zeros"), [(0, 1, True), (0, 1, False), (1, 0, True), (0, 0, False)])
+def test_gathering_from_narrow_types(dtype, along, across, has_zeros):
+    shape = [(3, 35), (40, 3)][across]
+    parameters = [random(shape), random(shape, np.int8).astype(dtype)][: 1 + has_zeros]
+    attributes = {"block_size": 16, "gather_axis": along, "quantize_axis": across}
+    agree(*gathering(random((40, 35), np.int8).astype(dtype), ints([5, -2, 34]), *parameters, **attributes))
+
+
+def test_every_length_shares_one_plan(native_backend, monkeypatch):
+    plans, build = [], runner.Plan
+    monkeypatch.setattr(runner, "Plan", lambda *given, **options: (plans.append(None), build(*given, **options))[1])
+    matrix = Matrix(scales="bfloat16")
+    nodes = [
+        node(GATHER, "codes,ids,scales", "x", block_size=32),
+        node(NBITS, "x,codes,scales", K=96, N=37, block_size=32),
+    ]
+    constants = dict(zip(("codes", "scales"), matrix.operands(), strict=True))
+    net = load(model(nodes, {"ids": ints([0])}, "y", constants), native_backend)
+    for length in (9, 30, 17, 12):
+        ids = random((1, length), np.int64) % 37
+        assert_close(net.run({"ids": ids})["y"].astype(float), matrix.weights()[ids] @ matrix.weights().T)
+    assert len(plans) == 1
+
+
+def test_rows_that_nobody_reads_are_never_multiplied():
+    matrix, x = Matrix(), random((1, 9, 96))
+    nodes = [node(NBITS, "x,codes,scales", "all", K=96, N=37, block_size=32), node("Gather", "all,last", axis=1)]
+    constants = dict(zip(("codes", "scales", "last"), (*matrix.operands(), ints(-1)), strict=True))
+    net = load(model(nodes, {"x": x}, "y", constants))
+    assert_close(net.run({"x": x})["y"].astype(float), x[:, -1:] @ matrix.weights().T)
+    assert [step.result for step in net.explain({"x": x}).steps] == ["f32[1x1x37]"]

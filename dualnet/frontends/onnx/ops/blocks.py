@@ -7,8 +7,9 @@ from typing import Literal
 import numpy as np
 
 from dualnet.errors import require
+from dualnet.frontends.onnx.datatypes import NARROW
 from dualnet.frontends.onnx.ops.common import keeping_shape
-from dualnet.frontends.onnx.registry import MICROSOFT, op
+from dualnet.frontends.onnx.registry import MICROSOFT, Ints, op
 from dualnet.frontends.ops.blocks import dequantized_blocks
 from dualnet.ir.expr import F32
 from dualnet.ir.graph import Value
@@ -76,7 +77,7 @@ def _regrouped(b: Builder, form: OnBlocks, groups: Value, codes: Value, scales: 
     return keeping_shape(b, "mul", keeping_shape(b, "sub", levels, zero), b.gather(scales, groups, 1))
 
 
-@op("GatherBlockQuantized", domain=MICROSOFT)
+@op("GatherBlockQuantized", domain=MICROSOFT, reads_narrow=True)
 def gather_from_packed_weights(
     b: Builder,
     data: Value,
@@ -88,11 +89,16 @@ def gather_from_packed_weights(
     block_size: int = 128,
     gather_axis: int = 0,
     quantize_axis: int = 1,
+    narrow_inputs: Ints,
 ) -> Value:
-    """Bytes hold several codes each."""
+    """Bytes hold several codes each, whereas the narrow types come with one code to an element."""
     along, across = (normalize_axis(axis, data.rank) for axis in (gather_axis, quantize_axis))
-    require(data.dtype == U8, f"its data must be uint8, but is {data}")
-    _check_block_size(block_size)
+    if data.dtype.kind != "f" or block_size:
+        _check_block_size(block_size)
+    if narrow := NARROW.get(narrow_inputs[0]):
+        table = dequantized_blocks(b, data, scales, zeros, across, block_size or data.shape[across], narrow.bits)
+        return gather_leniently(b, table, indices, along)
+    require(data.dtype == U8, f"its data must be uint8 or have a narrow type, but is {data}")
     form = BlockGather(bits, block_size, data.shape[-1] * 8 // bits, lenient=True)
     if (data.rank, along, across) == (2, 0, 1):
         filled = b.pad(data, (0, 0), (0, form.row_bytes - data.shape[1]))

@@ -3,17 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any, Literal
-
-import numpy as np
+from typing import Any
 
 from dualnet.errors import require
 from dualnet.frontends.onnx.ops import elementwise, products, quantized, reductions, windows
 from dualnet.frontends.onnx.ops.common import keeping_shape, move_axis, scalar
 from dualnet.frontends.onnx.ops.quantized import per_column, rescaled, shrunk
 from dualnet.frontends.onnx.registry import MICROSOFT, op
-from dualnet.frontends.ops.indexing import iota
-from dualnet.ir.expr import F32
 from dualnet.ir.graph import Value
 from dualnet.ops.builder import Builder, normalize_axis
 
@@ -154,39 +150,3 @@ def dynamic_matmul(
 ) -> Value:
     steps, x_scale, x_zero = quantized.dynamic_quantize(b, x)
     return matmul_to_float(b, steps, w, x_scale, w_scale, x_zero, w_zero, bias)
-
-
-def _unpacked(b: Builder, packed: Value, rows: int, bits: int) -> Value:
-    require(packed.dtype == np.uint8, f"{packed.name!r} must hold bytes, but is {packed}")
-    shifts = b.constant(np.arange(0, 8, bits), np.uint8)
-    codes = b.map(lambda byte, shift: byte >> shift & (1 << bits) - 1, b.reshape(packed, (packed.size, 1)), shifts)
-    return b.reshape(codes, (rows, -1))
-
-
-@op("MatMulNBits", domain=MICROSOFT)
-def matmul_with_packed_weights(
-    b: Builder,
-    x: Value,
-    w: Value,
-    scales: Value,
-    zeros: Zero = None,
-    groups: Value | None = None,
-    bias: Value | None = None,
-    *,
-    K: int,
-    N: int,
-    block_size: int,
-    bits: Literal[2, 4, 8] = 4,
-    accuracy_level: Literal[0, 1, 2, 3, 4] = 0,
-) -> Value:
-    """`accuracy_level` allows a lower precision than the full one that is used here."""
-    require(min(K, N, block_size) > 0, "K, N and block_size must be positive")
-    scales, blocks = b.reshape(scales, (N, -1)), groups or b.map("div", iota(b, K), block_size)
-    zero = b.constant(1 << (bits - 1), F32)
-    if zeros:
-        zero = b.gather(
-            _unpacked(b, zeros, N, bits) if zeros.dtype == np.uint8 else b.reshape(zeros, (N, -1)), blocks, 1
-        )
-    steps = quantized.centred(b, b.narrow(_unpacked(b, w, N, bits), 1, 0, K), zero, F32)
-    weights = b.cast(keeping_shape(b, "mul", steps, b.gather(scales, blocks, 1)), x.dtype)
-    return keeping_shape(b, "add", b.matmul(x, b.transpose(weights, (1, 0))), bias)
