@@ -14,9 +14,7 @@ from dualnet.ir.layout import Layout, from_memory
 from dualnet.ir.program import Program
 from dualnet.ir.tensor import AnyArray, Tensor, on_host, unwrap, wrap
 from dualnet.ops.binary import NoSignError
-from dualnet.planning.plan import Plan
-
-_MOST_SHORTCUTS = 16
+from dualnet.planning.plan import Plan, are_too_many
 
 
 @dataclass(frozen=True, slots=True)
@@ -81,7 +79,8 @@ class Shortcuts(dict[Hashable, Shortcut]):
             layout = port.layout or Layout(value.shape, value.dtype)
             as_arrays.append((name, on_host if _is_plain(layout) else partial(_logical, layout)))
             as_tensors.append((name, partial(wrap, layout)))
-        if len(self) >= _MOST_SHORTCUTS or any(other.plan.general.retired for other in list(self.values())):
+        plans = [shortcut.plan for shortcut in list(self.values())]
+        if are_too_many(plans) or any(other.general.retired for other in plans):
             self.clear()
         self[signature(feeds)] = Shortcut(plan, plan.input_names, as_arrays, as_tensors, overflow)
 

@@ -245,13 +245,12 @@ class Builder:
             shape, picks = op.infer(data, indices).shape, indices.constant.array().ravel().astype(np.int64)
             if picks.size and not (-size <= picks.min() and picks.max() < size):
                 raise out_of_range(size)
-            from_end = picks.size and picks.max() < 0
-            picks = picks if from_end or picks.min(initial=0) >= 0 else picks % size
+            from_end = bool(picks.size and picks.max() < 0)
+            if not from_end and not is_free(size):
+                picks %= int(size)
             steps = set(np.diff(picks).tolist()) or {1}
-            if picks.size and len(steps) == 1 and 0 not in steps:  # evenly spaced indices are a view
-                return self.reshape(
-                    self.narrow(data, axis, picks[0] + size * bool(from_end), picks.size, *steps), shape
-                )
+            if picks.size and len(steps) == 1 and 0 not in steps and (from_end or picks.min() >= 0):  # a view
+                return self.reshape(self.narrow(data, axis, picks[0] + size * from_end, picks.size, *steps), shape)
         return self.add(op, data, indices)
 
     def matmul(self, a: Value, b: Value) -> Value:

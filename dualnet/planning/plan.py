@@ -21,6 +21,7 @@ from dualnet.planning.selection import Choice, Selector
 from dualnet.planning.snapshot import Snapshot
 from dualnet.support.locks import cached_property
 
+_MOST_CASES, _MOST_TABLE_BYTES = 16, 4 << 20
 _dump_numbers = itertools.count()
 
 
@@ -39,6 +40,8 @@ class Plan:
 
     retired = False
     """The network has let go of it, and so should whoever else keeps it."""
+    table_bytes = 0
+    """Of the tables that were made for its sizes."""
     in_floats: Plan | None = None
     """The same without binary layers, for feeds that bring a NaN to one."""
 
@@ -78,6 +81,7 @@ class Plan:
         """What must follow the inputs that the request gives."""
         self._upload = selector.backend.upload
         contents: list[Any] = [value.table for value in graph.inputs if value.table is not None]
+        self._made = [place for place, content in enumerate(contents) if not isinstance(content, Constant)]
         contents = [selector.uploads.get(x, "table", self._upload) if isinstance(x, Constant) else x for x in contents]
         sized = [(node.op, *(x.shape for x in node.outputs)) for node in graph.nodes if scope and scope.sources]
         is_general = contents or holds_symbols(([x.shape for x in graph.inputs], sized))
@@ -94,7 +98,9 @@ class Plan:
             return self
         output_types, *tables = self._evaluate(binding)
         stages = [replace(stage, executable=stage.executable.at(binding)) for stage in self.stages]
-        return _Case(self, binding, stages, output_types, list(map(self._upload, tables)))
+        case = _Case(self, binding, stages, output_types, list(map(self._upload, tables)))
+        case.table_bytes = sum(tables[place].nbytes for place in self._made)
+        return case
 
     def _compile(self, backend: Backend, part: Graph) -> Stage:
         kernels = {node: self.choices[node].kernel for node in part.nodes if node in self.choices}
@@ -156,6 +162,11 @@ class _Case(Plan):
         traced = Resolver(self._binding).graph(self._general._traced.restore())
         traced.inputs += [replace(table) for table in self.graph.inputs[len(traced.inputs) :]]  # those that passes made
         return traced
+
+
+def are_too_many(cases: Sequence[Plan]) -> bool:
+    """For those who keep plans at the sizes of recent requests. Each is quickly made again."""
+    return len(cases) >= _MOST_CASES or sum(case.table_bytes for case in cases) > _MOST_TABLE_BYTES
 
 
 def _run(

@@ -11,14 +11,13 @@ from dualnet.errors import DualnetError
 from dualnet.ir.constant import Constant
 from dualnet.ir.program import Statement, needed
 from dualnet.ir.sizes import Binding, evaluator, range_test
-from dualnet.planning.plan import Plan
+from dualnet.planning.plan import Plan, are_too_many
 from dualnet.planning.tracing import FreeAxes, Live, Trace, free_axes
 
 MAX_PLANS = 64
 """For each point of a program, so that a model of many segments does not push out its own plans within one run."""
 SPARE_BYTES = 32 << 20
 """What those plans' constants may take in all, beyond twice the largest plan's. Most constants are shared."""
-_MAX_BINDINGS = 16
 
 
 class Segment:
@@ -49,7 +48,7 @@ class Segment:
         if (bound := self._bound.get(sources)) is None:
             if not self.serves(sources):
                 return None
-            if len(self._bound) >= _MAX_BINDINGS:
+            if are_too_many([plan for plan, _ in list(self._bound.values())]):
                 self._bound = {}
             binding = Binding(sources)
             bound = self._bound[sources] = self.plan.at(binding), binding

@@ -41,9 +41,11 @@ def draw(b: Builder, state: Value, shape: Shape, stream: int, transform: Callabl
     """
     if any(size < 0 for size in shape):
         raise ModelError(f"the shape {list(shape)} has a negative size")
-    counters = b.reshape(b.cast(iota(b, math.prod(shape)), np.uint32), shape)
-    if counters.size > 1 << 32:
+    if math.prod(shape) > 1 << 32:
         raise UnsupportedError("one node cannot draw more than 2**32 numbers")
+    rows, columns = math.prod(shape[:-1]), math.prod(shape[-1:])  # so that no table is as large as the tensor
+    firsts = b.map("mul", b.reshape(iota(b, rows), (*shape[:-1], 1)[: len(shape)]), columns)
+    counters = b.cast(b.map("add", firsts, b.reshape(iota(b, columns), shape[-1:])), np.uint32)
 
     def generate(counter: Term, seed: Term, run: Term, number: Term) -> Term:
         return transform(*(((bits >> 9).cast(F32) + 0.5) * 2**-23 for bits in threefry((seed, run), (counter, number))))

@@ -191,3 +191,11 @@ def test_weights_at_offsets_in_a_side_file(backend, tmp_path):
     onnx.save(proto, tmp_path / "model.onnx", save_as_external_data=True, location="weights", size_threshold=0)
     want = np.einsum("bcyx,fc->bfyx", x.astype(np.float64), w[..., 0, 0]) + bias[:, None, None]
     assert_close(run(tmp_path / "model.onnx", feeds, backend)[0], np.float32(want))
+
+
+def test_the_faint_bins_of_a_steady_signal_keep_a_phase(backend):
+    window = np.float32(0.5) - np.float32(0.5) * np.cos(np.arange(20, dtype=np.float32) * np.float32(np.pi / 10))
+    levels = np.linspace(0.01, 1, 50, dtype=np.float32)[:, None]
+    (got,) = run(*single("STFT", levels.repeat(20, 1)[..., None], np.array(5), window), backend)
+    want = np.fft.rfft(levels.astype(np.float64) * window).real
+    np.testing.assert_allclose(got[:, 0, :, 0], want, rtol=1e-4, atol=1e-15)

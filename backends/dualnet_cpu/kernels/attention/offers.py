@@ -8,6 +8,7 @@ from functools import partial
 from dualnet.backend.strides import Arrangement
 from dualnet.ir.expr import F32, compute_dtype
 from dualnet.ir.graph import Node
+from dualnet.ir.sizes import is_free
 from dualnet.ops.attention import Attention
 from dualnet.ops.elementwise import unfuse
 from dualnet_cpu.kernels.attention import few, many
@@ -31,7 +32,7 @@ def attention(node: Node, machine: Machine) -> Iterator[CpuKernel]:
     demands = (_ROWS, _KEY_ROWS, _ROWS, *[_IN_ORDER] * 4, None, mask)
     reads = [demand for demand, tensor in zip(demands, x, strict=True) if tensor]
     writes = [_ROWS, _IN_ORDER, _IN_ORDER]
-    if x.queries.shape[2] <= _MOST_FEW:
+    if not is_free(x.queries.shape[2]) and x.queries.shape[2] <= _MOST_FEW:  # a free length needs only one plan
         yield CpuKernel(
             name="attention_few",
             reads=reads,

@@ -177,7 +177,7 @@ def _by_scales(x: Value, chosen: list[int], scales: Floats) -> list[_Axis]:
 def _scaled(size: int, scale: float) -> int:
     """The product is taken in float32, which is exact for the usual scales."""
     numerator, denominator = float(scale).as_integer_ratio()
-    if scale == 1 or (numerator < 64 and size * numerator < 1 << 24):
+    if scale == 1 or (denominator <= 64 and size * numerator < 1 << 24):
         return size * numerator // denominator
     return deferred(_rounded_product)(size, scale)
 

@@ -13,6 +13,10 @@ from dualnet.ir.graph import Value
 from dualnet.ops.builder import Builder, normalize_axis
 from dualnet.ops.fourier import Fourier, ShortTimeFourier
 
+_SHORT_FRAME = 64
+"""Such frames are transformed in float64. In float32 the few terms of a steady signal often cancel to exactly 0 + 0i,
+and vocoders, which take a phase as `atan(imaginary / real)`, would then give NaN."""
+
 
 def _with_length(b: Builder, x: Value, axis: int, length: int) -> Value:
     missing = [max(0, length - x.shape[axis]) * (other == axis) for other in range(x.rank)]
@@ -69,7 +73,11 @@ def stft(
     require(x.shape[2] in ((1,) if onesided else (1, 2)), f"{x} has the wrong last axis for this transform")
     require(not window or window.size == size, f"the window {window} does not suit frames of {size}")
     weights = b.reshape(window, (size,)) if window else b.broadcast(b.constant(1, x.dtype), (size,))
-    return b.add(ShortTimeFourier(hop, size // 2 + 1 if onesided else size), x, weights)
+    transform, wide = (
+        ShortTimeFourier(hop, size // 2 + 1 if onesided else size),
+        F64 if size <= _SHORT_FRAME else x.dtype,
+    )
+    return b.cast(b.add(transform, b.cast(x, wide), b.cast(weights, wide)), x.dtype)
 
 
 def _cosine_window(b: Builder, size: Value, dtype: np.dtype, periodic: bool, terms: Floats) -> Value:
