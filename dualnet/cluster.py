@@ -13,13 +13,13 @@ from functools import partial
 from typing import Any
 
 import numpy as np
-from tqdm import tqdm
 
 from dualnet.errors import InputError, UnsupportedError
 from dualnet.frontends import open_model
 from dualnet.frontends.source import Source
 from dualnet.network import Network
 from dualnet.options import Options
+from dualnet.support.progress import lasting_progress
 
 try:
     import cloudpickle  # type: ignore[import-untyped]
@@ -56,16 +56,16 @@ class ClusterNetwork:
 
     def map(self, batches: Iterable[Mapping[str, Any]], progress: bool = True) -> Iterator[_Arrays]:
         """Each batch's outputs, in the order of the batches. Few are read ahead, so the stream may be endless."""
-        total = len(batches) if isinstance(batches, Sized) else None
+        total, results = len(batches) if isinstance(batches, Sized) else None, self._results(batches)
+        return lasting_progress(results, total, "batches") if progress else results
+
+    def _results(self, batches: Iterable[Mapping[str, Any]]) -> Iterator[_Arrays]:
         ahead = _BATCHES_PER_THREAD * max(sum(self._client.nthreads().values()), 1)
         submitted = (self._submit(self._task(_snapshot(batch))) for batch in batches)
         pending = deque(itertools.islice(submitted, ahead))
-        with tqdm(total=total, unit="batch", disable=not progress) as bar:
-            while pending:
-                outputs = pending.popleft().result()
-                bar.update()
-                yield outputs
-                pending.extend(itertools.islice(submitted, 1))
+        while pending:
+            yield pending.popleft().result()
+            pending.extend(itertools.islice(submitted, 1))
 
     def map_array(self, feeds: Mapping[str, Any]) -> dict[str, Any]:
         """Each output as a lazy Dask array. Each chunk along the first axis of the inputs is one batch."""

@@ -11,6 +11,27 @@ from dualnet.support.locks import import_late
 
 T = TypeVar("T")
 _COLUMNS = 79
+_PAUSE_SECONDS = 0.1
+
+
+def _draw(done: int, total: int | None, elapsed: float, what: str, end: str = "") -> None:
+    bar = import_late("tqdm").tqdm.format_meter(done, total, elapsed, _COLUMNS, what, ascii=True)
+    print(f"\r{bar}", end=end, file=sys.stderr, flush=True)
+
+
+def lasting_progress(items: Iterable[T], total: int | None, what: str) -> Iterator[T]:
+    """A bar that was asked for: it shows in a log too, and stays."""
+    start = drawn = time.monotonic()
+    done = 0
+    _draw(done, total, 0, what)
+    try:
+        for done, item in enumerate(items, 1):
+            if (now := time.monotonic()) - drawn >= _PAUSE_SECONDS:
+                _draw(done, total, now - start, what)
+                drawn = now
+            yield item
+    finally:
+        _draw(done, total, time.monotonic() - start, what, "\n")
 
 
 def progress(items: Iterable[T], total: int, what: str, delay: float = 0) -> Iterator[T]:
@@ -20,8 +41,7 @@ def progress(items: Iterable[T], total: int, what: str, delay: float = 0) -> Ite
     try:
         for done, item in enumerate(items):
             if visible and (elapsed := time.monotonic() - start) >= delay:
-                bar = import_late("tqdm").tqdm.format_meter(done, total, elapsed, _COLUMNS, what, ascii=True)
-                print(f"\r{bar}", end="", file=stream, flush=True)
+                _draw(done, total, elapsed, what)
                 drawn = True
             yield item
     finally:

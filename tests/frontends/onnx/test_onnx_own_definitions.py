@@ -105,6 +105,13 @@ def test_a_fused_sum_of_halves_may_exceed_a_half(backend):
     assert_close(got, (total / np.sqrt((total**2).mean())).astype(np.float16), 1e-3)
 
 
+@pytest.mark.parametrize("op", ["Gemm", "com.microsoft.FusedMatMul"])
+def test_a_product_of_halves_may_exceed_a_half_before_it_is_scaled(op):
+    x, weights = random((3, 8), np.float16) * 300, random((8, 4), np.float16) * 300
+    want = (x.astype(np.float64) @ weights / 1024).astype(np.float16)
+    assert_close(run(*single(op, x, weights, alpha=1 / 1024))[0], want, 1e-3)
+
+
 @pytest.mark.parametrize("mode", ["round_prefer_floor", "round_prefer_ceil", "floor", "ceil"])
 @pytest.mark.parametrize("coordinates", ["half_pixel", "asymmetric", "align_corners"])
 def test_nearest_resize_decides_ties_by_the_exact_ratio(mode, coordinates):

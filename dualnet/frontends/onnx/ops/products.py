@@ -21,6 +21,11 @@ def matmul(b: Builder, x: Value, y: Value) -> Value:
     return b.matmul(x, y)
 
 
+def _product_to_scale(b: Builder, x: Value, y: Value, factor: float) -> Value:
+    """A product of halves may fit one only once it is scaled down."""
+    return b.matmul(b.widen(x), b.widen(y)) if abs(factor) < 1 else b.matmul(x, y)
+
+
 def _scaled(b: Builder, x: Value, factor: float) -> Value:
     return x if factor == 1 else b.map("mul", x, factor)
 
@@ -38,8 +43,8 @@ def gemm(
     transB: bool = False,
 ) -> Value:
     require_rank(y, 2, 2)
-    product = b.matmul(flipped(b, x, transA), flipped(b, y, transB))
-    dtype = F64 if x.dtype.kind != "f" and (alpha % 1 or beta % 1) else x.dtype
+    product = _product_to_scale(b, flipped(b, x, transA), flipped(b, y, transB), alpha)
+    dtype = F64 if x.dtype.kind != "f" and (alpha % 1 or beta % 1) else product.dtype
     addend = _scaled(b, b.cast(addend, dtype), beta) if addend and beta else None
     return b.cast(keeping_shape(b, "add", _scaled(b, b.cast(product, dtype), alpha), addend), x.dtype)
 
@@ -146,4 +151,5 @@ def fused_matmul(
     transBatchB: bool = False,
 ) -> Value:
     x, y = (move_axis(b, v, 0, -2) if moved else v for v, moved in ((x, transBatchA), (y, transBatchB)))
-    return _scaled(b, b.matmul(flipped(b, x, transA), flipped(b, y, transB)), alpha)
+    product = _product_to_scale(b, flipped(b, x, transA), flipped(b, y, transB), alpha)
+    return b.cast(_scaled(b, product, alpha), x.dtype)
