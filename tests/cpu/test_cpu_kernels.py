@@ -65,6 +65,9 @@ def bias_relu(b, y):
         ((2, 19, 13, 21), 19, window(3, before=1), 19),
         ((1, 40, 10, 18), 40, window(5, 2, 1, 1, 2), 40),
         ((1, 3, 9, 20), 3, window((2, 9), 1, 2, 4), 3),
+        ((2, 20, 5, 11), 20, window(3, before=1), 5),
+        ((1, 72, 7, 4), 72, window((2, 1), 2), 36),
+        ((2, 9, 1, 900), 10, window((1, 7), (1, 2), (1, 3), (0, 9), (0, 4)), 1),
     ],
 )
 def test_convolution(shape, features, geometry, groups):
@@ -143,13 +146,14 @@ def test_pooling(mode, geometry, size):
     check_variants(lambda b, x: b.add(Pool(mode, geometry, size), x), x)
 
 
-@pytest.mark.parametrize(("channels", "taps"), [(1, 1), (19, 2), (8, 4)])
-def test_resample(channels, taps):
+@pytest.mark.parametrize("order", [(0, 1, 2, 3), (0, 3, 1, 2)])
+@pytest.mark.parametrize(("channels", "taps", "width"), [(1, 1, 4), (19, 2, 6), (8, 4, 43), (3, 3, 43)])
+def test_resample(channels, taps, width, order):
     rng = np.random.default_rng(0)
-    tables = [
-        t for n, size in ((9, 5), (4, 6)) for t in (rng.integers(0, size, (n, taps), np.int32), random((n, taps)))
-    ]
-    check(lambda b, x: b.add(Resample(), x, *map(b.constant, tables)), random((2, channels, 5, 6)))
+    sides = (9, 5), (21, width)
+    tables = [t for n, size in sides for t in (rng.integers(0, size, (n, taps), np.int32), random((n, taps)))]
+    x = random((2, channels, 5, width)).transpose(np.argsort(order))
+    check(lambda b, x: b.add(Resample(), b.transpose(x, order), *map(b.constant, tables)), x.copy())
 
 
 @pytest.mark.parametrize("axis", [0, 2])
@@ -221,6 +225,12 @@ def test_cast(source, target):
 @pytest.mark.parametrize("order", list(itertools.permutations(range(3))))
 def test_transposed_and_reversed_copies(order):
     check(lambda b, x: b.narrow(b.transpose(x, order), 1, 2, 3, -1), random((3, 70, 37)), tolerance=0)
+
+
+@pytest.mark.parametrize("shape", [(2, 16, 3, 16), (1, 530, 2, 37), (2, 19, 1, 257), (3, 260, 2, 270)])
+def test_transposed_copies_in_squares(shape):
+    x = np.arange(np.prod(shape), dtype=np.int32).reshape(shape) | 0x7F800000  # as floats, these would be NaN
+    check(lambda b, x: b.transpose(x, (2, 0, 3, 1)), x)
 
 
 @pytest.mark.parametrize("dtype", ["int32", "int64"])

@@ -47,17 +47,28 @@ def direct(node: Node, machine: Machine) -> Iterator[CpuKernel]:
 
 
 def _launches(machine: Machine, op: Conv, tile: Tile, task: Task) -> list[Launch]:
-    return [multiply(machine, tile, *_operands(machine, op, tile, task))]
+    return [multiply(machine, tile, *_operands(machine, op, tile, task, _is_signal(task.inputs[0], op.window)))]
+
+
+def _is_signal(x: View, window: Window) -> bool:
+    """Whether the image is one line. A job pads whole lines, so it is better taken as a column of many."""
+    is_line = same((x.shape[2], window.size[0], window.before[0], window.after[0]), (1, 1, 0, 0))
+    return is_line and same(x.strides[1], 1) and not same(window.before[1] + window.after[1], 0)
 
 
 def _lines(machine: Machine, op: Conv, tile: Tile, task: Task, most: int) -> Lines:
     return multiply_lines(machine, tile, *_operands(machine, op, tile, task), most)
 
 
-def _operands(machine: Machine, op: Conv, tile: Tile, task: Task) -> tuple[Left, Right, Spans, Sink]:
+def _operands(
+    machine: Machine, op: Conv, tile: Tile, task: Task, as_column: bool = False
+) -> tuple[Left, Right, Spans, Sink]:
     (x, weights, *_), (output,), groups = task.inputs, task.outputs, op.groups
     features, depth = weights.shape[0] // groups, math.prod(weights.shape[1:])
-    left, channel_stride = _image_rows(x, op.window, output.shape[2:], weights.shape[1])
+    window, positions = op.window, output.shape[2:]
+    if as_column:
+        x, window, positions = x.transposed((0, 1, 3, 2)), window.along(1, 0), positions[::-1]
+    left, channel_stride = _image_rows(x, window, positions, weights.shape[1])
     if constant := weights.buffer.constant:
         right = packed(machine, constant, tile, groups, features, lambda w: w.reshape(groups, features, depth).mT)
     else:

@@ -16,6 +16,7 @@ from dualnet_cpu.kernels.common.families import family
 from dualnet_cpu.kernels.common.launch import CpuKernel, Launch, Machine
 from dualnet_cpu.kernels.common.sink import Form, Loop, loops, make_sink, runs
 from dualnet_cpu.kernels.common.sweep import block_of, sweep
+from dualnet_cpu.kernels.common.transposing import transposition
 
 _STRIDED_BAND = 32  # so many columns at a time, while the cache lines that they stride over last for the next rows
 
@@ -47,6 +48,9 @@ def elementwise(node: Node, machine: Machine) -> Iterator[CpuKernel]:
         (output,), lanes = task.outputs, machine.target.vector_bytes // 4
         tensors = [output, *(view.broadcast(output.shape) for view in task.inputs)]
         rows = loops(tensors, order_of(output.strides)) or [(1, (0,) * len(tensors))]
+        is_copy = len(tensors) == 2 and not node.op.expr.ops and not node.op.expr.literals
+        if is_copy and (turned := transposition(machine, output, tensors[1], rows)):
+            return [turned]
         best = min(reversed(range(len(rows))), key=lambda index: _cycles_per_element(typical(rows[index]), lanes))
         columns = rows.pop(best)
         sink = make_sink(tensors, node.op.expr, len(task.inputs), rows, columns)

@@ -1,4 +1,7 @@
-"""Depthwise convolution and pooling: one window for each channel, with channels along the lanes."""
+"""Depthwise convolution and pooling: one window for each channel, with channels along the lanes.
+
+Narrow groups fit too. A vector holds whole groups, and each input of a group in turn is spread over that group's lanes.
+"""
 
 from __future__ import annotations
 
@@ -31,6 +34,7 @@ from dualnet_cpu.kernels.common.sweep import Block, block_of, sweep
 
 _PIXELS = 8  # a tile's outputs along a line, which share their inputs
 _WIDEST_UNROLLED = 7
+_GROUP_SIZES = (1, 2, 4, 8)
 
 
 class _Axis(NamedTuple):
@@ -54,6 +58,7 @@ class _Windows(NamedTuple):
     image_stride: int
     channels: int
     weights: Any
+    member_stride: int
     border: Any
     """One pixel of what lies outside the image."""
     down: Any
@@ -66,6 +71,8 @@ class _Kind(NamedTuple):
     dtype: np.dtype
     weight_dtype: np.dtype
     lanes: int
+    members: int
+    """The channels in a group."""
 
 
 class _Line:
@@ -92,12 +99,21 @@ class _Line:
         for channel in self.e.range(self.block.first_column, self.block.stop_column, self.kind.lanes):
             yield self.e.min(channel, self.w.channels - self.kind.lanes)
 
-    def weight(self, channel: Vec, tap_y: Vec, tap_x: Vec | int) -> Vec | None:
+    def members_and_rows(self) -> Iterator[tuple[int, Vec]]:
+        for member in range(self.kind.members):
+            for tap_y in self.e.range(self.first_tap, self.stop_tap):
+                yield member, tap_y
+
+    def weight(self, channel: Vec, tap_y: Vec, tap_x: Vec | int, member: int) -> Vec | None:
         if self.kind.mode != "weighted":
             return None
         offset = channel * self.kind.weight_dtype.itemsize + tap_y * self.down.weight_stride
-        address = self.w.weights + offset + self.across.weight_stride * tap_x
+        address = self.w.weights + offset + self.across.weight_stride * tap_x + self.w.member_stride * member
         return self.e.load(address, self.kind.weight_dtype, self.kind.lanes)
+
+    def load(self, address: Vec, member: int) -> Vec:
+        value, members = self.e.load(address, self.kind.dtype, self.kind.lanes), self.kind.members
+        return value.shuffle([lane - lane % members + member for lane in range(value.lanes)]) if members > 1 else value
 
     def combine(self, total: Vec, value: Vec, weight: Vec | None) -> Vec:
         if weight is not None:
@@ -135,13 +151,11 @@ def narrow_windows(e: Emitter, kind: _Kind, taps: int, step: int, dilation: int,
             cursor = line.cursor.down(x)
             for channel in line.channels():
                 totals = [e.variable(line.start) for _ in range(_PIXELS)]
-                for tap_y in e.range(line.first_tap, line.stop_tap):
+                for member, tap_y in line.members_and_rows():
                     table = block.scratch + (tap_y - line.first_tap) * (8 * len(listed))
-                    weights = [line.weight(channel, tap_y, tap) for tap in range(taps)]
+                    weights = [line.weight(channel, tap_y, tap, member) for tap in range(taps)]
                     for index, offset in enumerate(reached):
-                        value = e.load(
-                            e.load(table + 8 * index) + channel * kind.dtype.itemsize, kind.dtype, kind.lanes
-                        )
+                        value = line.load(e.load(table + 8 * index) + channel * kind.dtype.itemsize, member)
                         for tap, weight in enumerate(weights):
                             pixel, off_grid = divmod(offset - tap * dilation, step)
                             if not off_grid and 0 <= pixel < _PIXELS:
@@ -160,12 +174,12 @@ def wide_windows(e: Emitter, kind: _Kind, form: Form) -> None:
             first_tap, stop_tap, left = line.taps_inside(across, x)
             for channel in line.channels():
                 total = e.variable(line.start)
-                for tap_y in e.range(line.first_tap, line.stop_tap):
+                for member, tap_y in line.members_and_rows():
                     start = line.top + tap_y * down.dilation * down.stride + channel * kind.dtype.itemsize
                     part = e.variable(line.start)  # a sum of sums rounds less
                     for tap_x in e.range(first_tap, stop_tap):
-                        value = e.load(start + (left + tap_x * across.dilation) * across.stride, kind.dtype, kind.lanes)
-                        part.value = line.combine(part.value, value, line.weight(channel, tap_y, tap_x))
+                        value = line.load(start + (left + tap_x * across.dilation) * across.stride, member)
+                        part.value = line.combine(part.value, value, line.weight(channel, tap_y, tap_x, member))
                     total.value = line.combine(total.value, part.value, None)
                 line.cursor.down(x).put(channel, line.result(total.value, x))
 
@@ -174,9 +188,12 @@ def wide_windows(e: Emitter, kind: _Kind, form: Form) -> None:
 def windows(node: Node, machine: Machine) -> Iterator[CpuKernel]:
     op, (x, *weights), _, _ = unfuse(node)
     assert isinstance(op, Conv | Pool)
-    if x.dtype == BOOL or (isinstance(op, Conv) and not op.groups == x.shape[1] == weights[0].shape[0]):
+    members = weights[0].shape[1] if weights else 1
+    if x.dtype == BOOL or (weights and (x.shape[1] != weights[0].shape[0] or members not in _GROUP_SIZES)):
         return
-    name = "depthwise" if isinstance(op, Conv) else "pool"
+    if members > 1 and (members > machine.target.lanes(compute_dtype(x.dtype)) or x.shape[1] < 2 * members):
+        return
+    name = "pool" if isinstance(op, Pool) else "depthwise" if members == 1 else "narrow_groups"
     reads = [CHANNELS_LAST, Arrangement(((1,), (2,), (3,), (0,)))][: 1 + len(weights)]
     window = op.window
     unrolls = (
@@ -194,6 +211,7 @@ def _launches(machine: Machine, op: Conv | Pool, unrolled: bool, task: Task) -> 
     batch, channels, height, width = task.outputs[0].shape
     work = _lines(machine, op, unrolled, task, height)
     taps = math.prod(map(smallest, op.window.size, task.inputs[0].shape[2:]))
+    taps *= task.inputs[1].shape[1] if isinstance(op, Conv) else 1
     cycles = batch * height * width * ceil_div(4 * channels, machine.target.vector_bytes) * (taps + 3)
     return [sweep(machine, work.function, work.arguments, batch * height, channels, cycles, work.scratch)]
 
@@ -209,7 +227,8 @@ def _lines(machine: Machine, op: Conv | Pool, unrolled: bool, task: Task, most: 
     mode = "weighted" if isinstance(op, Conv) else "max" if op.mode == "max" else "average"
     channels, size = output.shape[1], x.dtype.itemsize
     lanes = fitting_lanes(channels, machine.target.lanes(compute_dtype(x.dtype)) * (1 if unrolled else 4))
-    kind, sink = _Kind(mode, x.dtype, (weights or x).dtype, lanes), sink_of(task, (0, 2, 3), 1)
+    members, member_stride = (int(weights.shape[1]), weights.strides[1] * weights.dtype.itemsize) if weights else (1, 0)
+    kind, sink = _Kind(mode, x.dtype, (weights or x).dtype, lanes, members), sink_of(task, (0, 2, 3), 1)
 
     def describe(axis: int) -> _Axis:
         geometry = (field[axis] for field in (window.size, window.stride, window.dilation, window.before))
@@ -222,7 +241,9 @@ def _lines(machine: Machine, op: Conv | Pool, unrolled: bool, task: Task, most: 
 
     border = aligned_zeros(channels, x.dtype)
     border[:] = lowest(x.dtype) if mode == "max" else 0
-    record = _Windows(sink.words, x, x.strides[0] * size, channels, weights, border, describe(0), describe(1))
+    record = _Windows(
+        sink.words, x, x.strides[0] * size, channels, weights, member_stride, border, describe(0), describe(1)
+    )
     if unrolled:
         address = narrow_windows.address(kind, window.size[1], window.stride[1], window.dilation[1], sink.form)
     else:
