@@ -11,6 +11,7 @@ nav:
       - TFLite models: tflite.md
       - Building graphs: graphs.md
       - Cross-checking: crosscheck.md
+      - Packed weights: weights.md
       - Binary networks: binary.md
       - Deployment and limits: deployment.md
       - Clusters: clusters.md

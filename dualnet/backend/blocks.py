@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -43,13 +44,19 @@ def words_of(codes: np.ndarray) -> np.ndarray:
     return np.require(codes, requirements=["C", "A"]).view(np.uint32)
 
 
-def rounded_to_bytes(node: Node, x: np.ndarray) -> np.ndarray:
+def as_rounded(node: Node, rounding: Rounding, inputs: Sequence[np.ndarray]) -> Sequence[np.ndarray]:
+    """The inputs from which the op's definition gives what a kernel of this rounding is to give."""
+    op = unfuse(node)[0]
+    if isinstance(rounding, ByteRounding) and isinstance(op, OnBlocks):
+        return [rounded_to_bytes(op, inputs[0]), *inputs[1:]]
+    return inputs
+
+
+def rounded_to_bytes(op: OnBlocks, x: np.ndarray) -> np.ndarray:
     """Each step of terms on a grid of 255 levels that reaches the largest of them.
 
     A kernel that states this rounding finds its levels by these very operations in float32, so no tie is in doubt.
     """
-    op = unfuse(node)[0]
-    assert isinstance(op, OnBlocks)
     depth, run = op.depth, step_of(op)
     runs = np.pad(x.astype(F32), [(0, 0)] * (x.ndim - 1) + [(0, -depth % run)]).reshape(*x.shape[:-1], -1, run)
     peaks = np.maximum(np.abs(runs).max(-1, keepdims=True), F32.type(LEAST_PEAK))

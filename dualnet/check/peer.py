@@ -25,7 +25,8 @@ from dualnet.frontends.onnx.tensors import beside
 from dualnet.frontends.source import Source, is_tflite
 from dualnet.ir.expr import F16, F64
 from dualnet.ir.graph import Node, Value
-from dualnet.ops.elementwise import Fused, Map
+from dualnet.ops.blocks import BlockMatMul
+from dualnet.ops.elementwise import Fused, Map, unfuse
 from dualnet.passes.ties import jumps
 from dualnet.support.locks import importing
 
@@ -33,6 +34,8 @@ NAME = "onnxruntime"
 _SLACK = 8
 """A piece holds several of its kernels, each rounding its own way."""
 _HALF_TOLERANCE = 2e-2
+_BYTE_TOLERANCE = 2e-2
+"""Where a file lets an engine round a product's input to 8 bits, each does so in its own way, or not at all."""
 _TIES = 0.01
 """The share of elements that may differ in a piece with a threshold or a rounding in it."""
 
@@ -48,6 +51,8 @@ class PeerComparison(Comparison):
     def meet(self, seen: Seen, result: StepResult) -> None:
         """With cuts at the views too, no piece starts from the peer's own rounding of an earlier one."""
         allowed = _SLACK * gaps.step_allowance(seen.node, WINOGRAD_ROUNDING)
+        if isinstance(core := unfuse(seen.node)[0], BlockMatMul) and core.may_round:
+            allowed = _BYTE_TOLERANCE
         for name, array in seen.named:
             if name in self._produced and name not in self._ours:
                 # A small part of a result has the rounding errors of the whole.

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from dualnet.backend.blocks import ByteRounding, rounded_to_bytes
+from dualnet.backend.blocks import as_rounded
 from dualnet.check import gaps, symptoms
 from dualnet.check.bounds import Arithmetic, enclose
 from dualnet.check.intervals import Interval
@@ -31,8 +31,7 @@ class Verdict:
 
 def judge(node: Node, inputs: Sequence[np.ndarray], outputs: Sequence[np.ndarray], arithmetic: Arithmetic) -> Verdict:
     with np.errstate(all="ignore"):
-        if isinstance(arithmetic.rounding, ByteRounding):
-            inputs = [rounded_to_bytes(node, inputs[0]), *inputs[1:]]
+        inputs = as_rounded(node, arithmetic.rounding, inputs)
         exact = evaluate(node.op, inputs, None)
         exact = [
             want.astype(F64 if got.dtype.kind == "f" else got.dtype, copy=False)

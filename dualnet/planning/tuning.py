@@ -14,6 +14,7 @@ from pathlib import Path
 import numpy as np
 
 from dualnet.backend import Backend, Device, Executable, Kernel
+from dualnet.backend.blocks import as_rounded
 from dualnet.errors import BackendError, DualnetWarning, InputError, LimitError
 from dualnet.ir.expr import F16, F64
 from dualnet.ir.graph import Node, Value, evaluate, isolate
@@ -148,7 +149,8 @@ def measure(backend: Backend, node: Node, deadline: float = math.inf) -> dict[st
     inputs = [backend.upload(array) for array in arrays.values()]
     executables: dict[str, Executable] = {}
     times: dict[str, float] = {}
-    for kernel in list(backend.kernels(alone))[:MAX_CANDIDATES]:
+    kernels = {kernel.name: kernel for kernel in list(backend.kernels(alone))[:MAX_CANDIDATES]}
+    for kernel in kernels.values():
         if time.monotonic() > deadline:
             return None
         try:
@@ -160,8 +162,13 @@ def measure(backend: Backend, node: Node, deadline: float = math.inf) -> dict[st
         times[kernel.name] = seconds
     default = next(iter(times), None)
     ranking = sorted(times, key=lambda name: times[name] * (_CLEAR_GAIN if name == default else 1))
-    wanted = evaluate(alone.op, [x.constant.array() if x.constant else arrays[x] for x in alone.inputs], alone.outputs)
-    while ranking and not all(map(_agrees, map(on_host, executables[ranking[0]].run(inputs)), wanted)):
+    operands = [x.constant.array() if x.constant else arrays[x] for x in alone.inputs]
+
+    def is_right(name: str) -> bool:
+        wanted = evaluate(alone.op, as_rounded(alone, kernels[name].rounding, operands), alone.outputs)
+        return all(map(_agrees, map(on_host, executables[name].run(inputs)), wanted))
+
+    while ranking and not is_right(ranking[0]):
         _warn(f"tuning passes over the kernel {ranking.pop(0)} of {node.name}, whose result is wrong")
     return {name: times[name] for name in ranking}
 

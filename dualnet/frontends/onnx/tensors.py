@@ -147,7 +147,15 @@ def _view(span: Span, dtype: np.dtype) -> np.ndarray:
 def _widen(span: Span, narrow: Narrow, count: int) -> np.ndarray:
     codes = _view(span, np.dtype(np.uint16 if narrow.bits == 16 else np.uint8))
     if narrow.bits < 8:
-        codes = (codes[:, None] >> np.arange(0, 8, narrow.bits, dtype="u1")).ravel()[:count] & ((1 << narrow.bits) - 1)
+        fields = (
+            np.arange(256, dtype="u1")[:, None] >> np.arange(0, 8, narrow.bits, dtype="u1") & (1 << narrow.bits) - 1
+        )
+        meanings = _decoded(fields, narrow)  # of each byte, since looking them up takes no room beside the result
+        return meanings.view(f"V{meanings[0].nbytes}")[:, 0][codes].view(narrow.held_as)[:count]
+    return _decoded(codes, narrow)
+
+
+def _decoded(codes: np.ndarray, narrow: Narrow) -> np.ndarray:
     with importing:
         import ml_dtypes
 

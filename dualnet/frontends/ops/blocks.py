@@ -50,7 +50,7 @@ def _from_packed(b: Builder, levels: Value, scales: Value, zeros: Value, block: 
 
 
 def _packed(op: DequantizeBlocks, shift: int, levels: np.ndarray) -> np.ndarray:
-    codes, fields = np.zeros((len(levels), op.row_bytes), U8), 8 // op.bits
+    codes, fields = np.zeros_like(levels, U8, shape=(len(levels), op.row_bytes)), 8 // op.bits
     for field in range(fields):
         part = levels[:, field::fields].view(U8) + U8.type(shift)
         codes[:, : part.shape[1]] |= np.left_shift(part, field * op.bits, out=part)

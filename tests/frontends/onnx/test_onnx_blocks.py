@@ -6,7 +6,7 @@ import pytest
 
 import dualnet as dn
 from dualnet.errors import ModelError
-from dualnet.planning import runner
+from dualnet.planning import runner, tuning
 from frontends.onnx.build import agree, assert_all_close, describe, ints, load, model, node, peer, run, single, sweep
 from graphs import assert_close, random
 from ops.block_cases import Matrix, packed
@@ -147,3 +147,18 @@ def test_rows_that_nobody_reads_are_never_multiplied():
     net = load(model(nodes, {"x": x}, "y", constants))
     assert_close(net.run({"x": x})["y"].astype(float), x[:, -1:] @ matrix.weights().T)
     assert [step.result for step in net.explain({"x": x}).steps] == ["f32[1x1x37]"]
+
+
+def test_tuning_accepts_a_kernel_that_rounds(monkeypatch, tmp_path):
+    proto, feeds = nbits(Matrix(scales="bfloat16"), random((3, 96)), accuracy_level=4)
+    monkeypatch.setattr(tuning, "_time", lambda executable, *_: 1 if "i8" in executable.steps[0][1].name else 2)
+    monkeypatch.setattr(tuning, "_warn", pytest.fail)
+    net = load(proto, "cpu", tuning="tune_and_cache", tuning_file=tmp_path / "tuning.json")
+    assert net.explain(feeds).steps[0].kernel == "blocks_4bit_i8"
+
+
+def test_the_peer_may_round_where_we_do_not():
+    proto, feeds = nbits(Matrix(), random((3, 96)), accuracy_level=4)
+    report = dn.crosscheck(proto, feeds, backends=("reference", "onnxruntime"))
+    assert report.ok
+    assert 1e-4 < max(step.error for step in report.steps) < 2e-2
