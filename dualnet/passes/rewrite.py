@@ -57,10 +57,12 @@ def rewrite(graph: Graph, rules: Sequence[Rule], limits: Limits) -> None:
 
     while pending:
         node = pending.pop()
+        before = node.inputs
         if replaced:
-            node.inputs = tuple([current(value) for value in node.inputs])
+            node.inputs = tuple([current(value) for value in before])
         b.sources = node.sources
-        for rule in rules:
+        became_constant = node.inputs != before and all(value.constant for value in node.inputs)
+        for rule in [_fold] if became_constant else rules:
             if b.nodes:
                 b.nodes = []
             if (result := rule(b, node)) is not None:
@@ -76,6 +78,11 @@ def rewrite(graph: Graph, rules: Sequence[Rule], limits: Limits) -> None:
     graph.nodes, graph.outputs = kept, [current(value) for value in graph.outputs]
     if replaced:
         graph.trim()
+
+
+def _fold(b: Rewriter, node: Node) -> list[Value]:
+    """As tracing would have, had it known the inputs."""
+    return b.add_many(node.op, *node.inputs)
 
 
 def _stored_like(b: Rewriter, node: Node, results: list[Value]) -> list[Value]:
