@@ -7,7 +7,8 @@ import math
 import numpy as np
 
 from dualnet.ir.expr import I64, Term, call, where
-from dualnet.ir.graph import Value
+from dualnet.ir.graph import Type, Value
+from dualnet.ir.sizes import largest
 from dualnet.ops.attention import UNLIMITED, Attention, Operands, Rotate
 from dualnet.ops.builder import Builder
 from dualnet.ops.matmul import MatMul
@@ -15,7 +16,7 @@ from dualnet.ops.reduction import Softmax
 
 
 def _counting(b: Builder, count: int) -> Value:
-    return b.constant(np.arange(count, dtype=I64))
+    return b.table(Type((count,), I64), np.arange, count)
 
 
 def rotate_in_parts(op: Rotate, b: Builder, x: Value, cos: Value, sin: Value) -> Value:
@@ -81,7 +82,7 @@ def _extended(op: Attention, b: Builder, past: Value | None, rows: Value, spans:
     (batch, groups, new, columns), held = rows.shape, past.shape[2] if past else 0
     count = op.key_count(new, held)
     places = b.map(lambda place: where(place < 0, UNLIMITED, place), _column(b, spans, 0))
-    places = b.gather(_counting(b, max(count - new + 1, 0)), places, 0)  # which refuses a place outside the cache
+    places = b.gather(_counting(b, largest(count - new + 1, 0)), places, 0)  # which refuses a place outside the cache
 
     def source(row: Term, place: Term, held: Term, new: Term, start: Term) -> Term:
         """Among a sequence's past, its new rows, and a row of zeros."""

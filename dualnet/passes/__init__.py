@@ -41,8 +41,8 @@ def pipeline(backend: Backend, options: Options, binary: bool = True) -> list[tu
         passes += [
             ("simplify", rules(simplify.merge_views, *simplifications, simplify.merge_repeats())),
             ("recognise", rules(*patterns.RULES, *decoders.RULES)),
-            ("regroup", rules(regroup.split_before_transpose, regroup.keep_rows_apart, narrowing.slice_early)),
             ("caches", partial(decoders.take_over, limits=options.limits)),
+            ("regroup", rules(regroup.split_before_transpose, regroup.keep_rows_apart, narrowing.slice_early)),
             ("absorb_pads", rules(simplify.absorb_pad)),
         ]
     if options.optimize and binary:

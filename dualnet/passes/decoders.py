@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 
 from dualnet.ir.graph import Graph, Node, Value, infer, make_node
+from dualnet.ir.sizes import same
 from dualnet.limits import Limits
 from dualnet.ops.attention import Attention, Operands, Rotate
 from dualnet.ops.builder import Builder
@@ -20,7 +21,7 @@ def _columns(value: Value) -> tuple[Value, tuple[int, int]] | None:
     if not value.node or not isinstance(cut := value.op, Slice):
         return None
     (x,) = value.node.inputs
-    is_plain = all(step == 1 for step in cut.steps) and cut.shape[:-1] == x.shape[:-1]
+    is_plain = all(step == 1 for step in cut.steps) and same(cut.shape[:-1], x.shape[:-1])
     return (x, (cut.starts[-1], cut.starts[-1] + cut.shape[-1])) if is_plain else None
 
 
@@ -79,9 +80,9 @@ def take_over(graph: Graph, limits: Limits) -> None:
 
 def _taken_over(b: Builder, node: Node, op: Attention, replaced: dict[Value, Value]) -> Node | None:
     x = op.unpack(node.inputs)
-    if not x.keys.node or x.keys.op != Transpose(_SWAP):
+    if (keys := _unswapped(b, x.keys)) is None:
         return None
-    keys, values = original = x.keys.node.inputs[0], x.values
+    original, values = (keys, x.values), x.values
     shared_keys, shared_values = _unrepeated(b, keys), _unrepeated(b, values)
     if shared_keys and shared_values and shared_keys.shape[1] == shared_values.shape[1] and not op.cache:
         keys, values = shared_keys, shared_values
@@ -108,6 +109,15 @@ def _taken_over(b: Builder, node: Node, op: Attention, replaced: dict[Value, Val
         if old.node:
             replaced[old], new.name = new, old.name
     return wider
+
+
+def _unswapped(b: Builder, keys: Value) -> Value | None:
+    """The keys with a row for each position. Exporters may merge batch and heads while they transpose them."""
+    moved = keys.node.inputs[0] if keys.node and isinstance(keys.op, Reshape) else keys
+    if not moved.node or moved.op not in (Transpose(_SWAP), Transpose((0, 2, 1))):
+        return None
+    batch, heads, depth, count = keys.shape
+    return b.reshape(moved.node.inputs[0], (batch, heads, count, depth)) if moved.shape[-2:] == (depth, count) else None
 
 
 def _unrepeated(b: Builder, rows: Value) -> Value | None:
@@ -143,6 +153,6 @@ def _are_one(a: Value, b: Value) -> bool:
     """Whether they are one tensor, or equal views of one."""
     if a.constant and b.constant:
         return a.constant.key == b.constant.key
-    if a is not b and a.node and b.node and isinstance(a.op, ViewOp) and a.op == b.op:
+    if a is not b and a.node and b.node and isinstance(a.op, ViewOp) and same(a.op, b.op):
         return _are_one(a.node.inputs[0], b.node.inputs[0])
     return a is b

@@ -1,6 +1,7 @@
 """Moves a slice up in front of the work that made its input, so that rows which nobody reads are never computed.
 
-A classifier that reads only a transformer's first token is the common case.
+A classifier that reads only a transformer's first token is one case, and a generator that reads the last
+token's logits another.
 """
 
 from __future__ import annotations

@@ -19,7 +19,7 @@ from dualnet.frontends.onnx.ops.common import keeping_shape, read_int, require_r
 from dualnet.frontends.onnx.ops.normalization import rms_norm
 from dualnet.frontends.onnx.registry import MICROSOFT, op
 from dualnet.frontends.ops.axes import cut
-from dualnet.frontends.ops.indexing import iota
+from dualnet.frontends.ops.counting import counting
 from dualnet.ir.expr import I64, call
 from dualnet.ir.graph import Value
 from dualnet.ops.attention import UNLIMITED, Attention, Operands
@@ -27,7 +27,7 @@ from dualnet.ops.builder import Builder
 
 
 def _counted_from(b: Builder, first: Value, count: int) -> Value:
-    return b.map("add", b.reshape(b.cast(first, I64), (first.size, 1)), iota(b, count))
+    return b.map("add", b.reshape(b.cast(first, I64), (first.size, 1)), counting(b, 0, count, 1, I64))
 
 
 @op("GroupQueryAttention", domain=MICROSOFT)

@@ -10,7 +10,7 @@ from dualnet.frontends.onnx.ops.common import keeping_shape, require_rank
 from dualnet.frontends.onnx.ops.normalization import layer_norm
 from dualnet.frontends.onnx.registry import MICROSOFT, Ints, op
 from dualnet.frontends.ops.axes import cut
-from dualnet.frontends.ops.indexing import iota
+from dualnet.frontends.ops.counting import counting
 from dualnet.ir.expr import I32, I64
 from dualnet.ir.graph import Value
 from dualnet.ops.attention import UNLIMITED, Attention, Operands
@@ -21,7 +21,7 @@ def _visible_keys(b: Builder, mask: Value, batch: int, length: int, count: int) 
     """From each sequence's end and perhaps its start, or a flag for each key or for each pair of query and key."""
     if mask.rank == 1:
         require(mask.size in (batch, 2 * batch, 3 * batch + 2), f"the mask {mask} does not suit {batch} sequences")
-        edges, keys = b.reshape(b.cast(mask, I64), (mask.size, 1, 1, 1)), iota(b, count)
+        edges, keys = b.reshape(b.cast(mask, I64), (mask.size, 1, 1, 1)), counting(b, 0, count, 1, I64)
         early = b.map("lt", keys, b.narrow(edges, 0, 0, batch))
         if mask.size != 2 * batch:  # the longest form adds only offsets into packed tensors
             return early
@@ -140,7 +140,9 @@ def embed(
     """Also gives each sequence's length, for `Attention`. Type 0 says that the model has no use for that."""
     require_rank(tokens, 2, 2)
     total = b.gather(token_table, tokens, 0)
-    total = keeping_shape(b, "add", total, b.gather(position_table, positions or iota(b, tokens.shape[1]), 0))
+    total = keeping_shape(
+        b, "add", total, b.gather(position_table, positions or counting(b, 0, tokens.shape[1], 1, I64), 0)
+    )
     if segments and segment_table:
         total = keeping_shape(b, "add", total, b.gather(segment_table, segments, 0))
     flags = b.cast(b.map("eq", mask, 1), I32) if mask else b.broadcast(b.constant(0, I32), tokens.shape)
