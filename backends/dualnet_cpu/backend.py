@@ -9,6 +9,7 @@ import llvmlite
 from dualnet.backend import Backend, Device, Executable, Kernel, Refusal
 from dualnet.errors import BackendError, InputError
 from dualnet.ir.graph import Graph, Node, Op
+from dualnet.ir.tensor import AnyArray, on_host
 from dualnet.ops.elementwise import unfuse
 from dualnet.options import Options
 from dualnet.schedule import schedule
@@ -19,6 +20,7 @@ from dualnet_cpu.kernels.common.families import FAMILIES
 from dualnet_cpu.kernels.common.launch import Machine
 from dualnet_cpu.plan.bands import bring_layers_together
 from dualnet_cpu.plan.executable import CpuExecutable
+from dualnet_cpu.plan.room import with_room
 from dualnet_cpu.plan.workspace import Workspaces
 
 
@@ -70,6 +72,12 @@ class Cpu(Backend):
             return CpuExecutable(graph, tasks, self._machine, self._workspaces)
         except MemoryError as error:
             raise BackendError(f"there is not enough memory for the weights: {error}") from error
+
+    def with_room(self, memory: AnyArray, nbytes: int) -> AnyArray:
+        try:
+            return with_room(on_host(memory), nbytes)
+        except MemoryError as error:
+            raise BackendError(f"there is not enough memory for the cache: {error}") from error
 
     def measure_peak(self) -> tuple[float, float]:
         with importing:

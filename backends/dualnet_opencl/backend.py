@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
+from typing import Any, cast
 
 from dualnet.backend import Backend, Device, Executable, Kernel
 from dualnet.ir.constant import WeightStore
@@ -74,6 +75,12 @@ class OpenCL(Backend):
         if getattr(memory, "runtime", None) is self.runtime:
             return memory
         return self.runtime.upload(on_host(memory))
+
+    def with_room(self, memory: AnyArray, nbytes: int) -> AnyArray:
+        with importing:
+            from dualnet_opencl.driver.room import with_room
+
+        return with_room(cast(Any, self.upload(memory)), nbytes)
 
     def close(self) -> None:
         self._resources.workspaces.clear()

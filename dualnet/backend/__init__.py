@@ -99,7 +99,8 @@ class Repetition(NamedTuple):
 class Executable(ABC):
     """A graph, ready to run. It is immutable, and many threads may run it at once.
 
-    Inputs are what `Backend.upload` returned, and are left unchanged. Outputs are dense, new, and the caller's.
+    Inputs are what `Backend.upload` returned, and are left unchanged. Outputs are dense, new, and the caller's,
+    but for one that grows out of an input in its room.
     """
 
     steps: Sequence[tuple[Node, Kernel]]
@@ -173,6 +174,10 @@ class Backend(ABC):
     def upload(self, memory: AnyArray) -> AnyArray:
         """The same values, dense and on this device. It may return its argument."""
         return np.asarray(on_host(memory), order="C")
+
+    def with_room(self, memory: AnyArray, nbytes: int) -> AnyArray:
+        """A copy on this device at the start of a `rooms.Room` of that size. Without rooms, `memory` itself."""
+        return memory
 
     def measure_peak(self) -> tuple[float, float] | None:
         """The most FLOP and bytes a second that the device reaches, for `profile` to compare steps with."""

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from dualnet.backend import Executable, Observation, Repetition
+from dualnet.backend.rooms import grow_outputs, growing_outputs
 from dualnet.backend.strides import View
 from dualnet.errors import BackendError
 from dualnet.ir.graph import Graph
@@ -44,6 +45,7 @@ class CpuExecutable(Executable):
     def __init__(self, graph: Graph, schedule: Schedule, machine: Machine, workspaces: Workspaces) -> None:
         self._machine, self._workspaces, self._tasks = machine, workspaces, schedule.tasks
         self.steps = [(task.node, task.kernel) for task in schedule.tasks]
+        self._growing = growing_outputs(graph, schedule.tasks)
         chains = {chain.start: chain for chain in find_chains(schedule.tasks, machine)}
         self.arena_bytes = sum(assign_offsets(schedule.arena_buffers, CACHE_LINE))
         self._linker = Linker(machine.weights, len(graph.inputs))
@@ -183,7 +185,7 @@ class CpuExecutable(Executable):
                 raise BackendError(f"the plan needs a dense {dtype} {shape}, but got {array.dtype} {array.shape}")
         TEAM.provide(self._workspaces.owner, self._seats - 1)
         try:
-            outputs = outputs or [np.empty(shape, dtype) for shape, dtype in self._outputs]
+            outputs = outputs or grow_outputs(self._growing, inputs, self._outputs, np.empty)
             workspace = self._workspaces.borrow(self._needs)
         except MemoryError as error:
             raise BackendError(f"there is not enough memory for this run: {error}") from error

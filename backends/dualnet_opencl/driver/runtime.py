@@ -142,6 +142,9 @@ class Runtime:
     def read(self, buffer: cl.Buffer, array: np.ndarray) -> None:
         self._transfer(self._read, buffer, array)
 
+    def copy(self, target: cl.Buffer, source: cl.Buffer, nbytes: int) -> None:
+        cl.enqueue_copy(self._queue, target, source, byte_count=nbytes).wait()
+
     def _transfer(self, copy: Callable[[cl.Buffer, np.ndarray], None], buffer: cl.Buffer, array: np.ndarray) -> None:
         """Even an interrupted transfer ends with the staging areas at rest."""
         if array.size:

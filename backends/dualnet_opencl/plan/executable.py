@@ -7,12 +7,14 @@ import math
 import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, cast
 
 import numpy as np
 import pyopencl as cl
 
 from dualnet.backend import Executable, Kernel, KernelFailure, Observation, Repetition
+from dualnet.backend.rooms import grow_outputs, growing_outputs
 from dualnet.backend.strides import Buffer, View, dense_strides
 from dualnet.backend.words import Words
 from dualnet.errors import BackendError, DualnetError
@@ -77,6 +79,7 @@ class ClExecutable(Executable):
         self._resources, self._runtime, self._pool = resources, resources.runtime, resources.workspaces
         self._tasks = schedule(graph, kernels, copier, resources.share_buffers).tasks
         self.steps = [(task.node, task.kernel) for task in self._tasks]
+        self._growing = growing_outputs(graph, self._tasks)
         self._launches: list[Launch] = []
         self._programs: list[Any] = []
         self._launches_of: list[range] = []
@@ -240,7 +243,8 @@ class ClExecutable(Executable):
         workspace.reserve(self._arena_sizes)
         kernels = workspace.kernels.get(self._pace) or self._bind(workspace)
         kernels.table.set_sizes(self._words, self._work_items)
-        outputs = [ClArray(self._runtime, *kind) for kind in types or self._output_types]
+        allocate = partial(ClArray, self._runtime)
+        outputs = grow_outputs({} if types else self._growing, inputs, types or self._output_types, allocate)
         workspace.tensors = (inputs, outputs)
         for role, index in self._ports:
             self._set_port(kernels.table, role, index, (inputs if role == "input" else outputs)[index])
