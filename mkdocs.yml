@@ -8,6 +8,7 @@ nav:
       - Choosing a backend: backends.md
       - Coming from ONNX Runtime: onnxruntime.md
       - ONNX models: onnx.md
+      - Language models: decoders.md
       - TFLite models: tflite.md
       - Building graphs: graphs.md
       - Cross-checking: crosscheck.md

@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from dualnet.check.report import Report
     from dualnet.check.request import crosscheck
     from dualnet.frontends.topology import Topology
+    from dualnet.generation import Generator
     from dualnet.ops.custom import CustomOp
     from dualnet.session import InferenceSession, SessionOptions
 
@@ -28,6 +29,7 @@ __all__ = [
     "CustomOp",
     "DualnetError",
     "DualnetWarning",
+    "Generator",
     "InferenceSession",
     "Layout",
     "Limits",
@@ -44,6 +46,7 @@ __all__ = [
 
 _IMPORTED_ON_USE = {  # a process that only runs a model file starts sooner without them
     "CustomOp": "ops.custom",
+    "Generator": "generation",
     "InferenceSession": "session",
     "Report": "check.report",
     "SessionOptions": "session",

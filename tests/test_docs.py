@@ -10,6 +10,8 @@ import onnx
 import onnx.parser
 import pytest
 
+from decoders import llama
+
 ROOT = Path(__file__).parents[1]
 EXAMPLE = re.compile(r"^```python\n(.*?)^```", re.MULTILINE | re.DOTALL)
 PAGES = [page for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))) if EXAMPLE.search(page.read_text())]
@@ -33,6 +35,8 @@ def save_classifier(path):
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_examples_run(page, tmp_path):
     save_classifier(tmp_path / "model.onnx")
+    if page.name == "decoders.md":
+        (llama.save(tmp_path / "smol", "genai") / "chat_template.jinja").write_text("{{ messages[0].content }}")
     (tmp_path / "example.py").write_text("\n".join(EXAMPLE.findall(page.read_text())))
     done = subprocess.run([sys.executable, "example.py"], cwd=tmp_path, capture_output=True, text=True, timeout=600)
     assert done.returncode == 0, done.stderr

@@ -47,11 +47,11 @@ class Guard:
         self.overflow = OverflowWatch(runner.selector) if options.precision != "f32" else None
         self._lock = fork_safe_lock()
 
-    def run(self, live: Mapping[str, Any]) -> list[Any]:
-        """Raises `CrosscheckError` if a step of this network is wrong."""
+    def run(self, program: Program, live: Mapping[str, Any]) -> list[Any]:
+        """The network's program, or one made from it. Raises `CrosscheckError` if a step is wrong."""
         watch = _Watch(self, live)
         try:
-            return self._runner.run(self._program, live, watch)
+            return self._runner.run(program, live, watch)
         finally:
             if watch.other is not None and watch.other is not self._kept_side:
                 watch.other.close()  # a second copy of the weights is not worth keeping for a rare new plan

@@ -6,7 +6,7 @@ import json
 import math
 import os
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -102,6 +102,20 @@ class Report(Findings):
         if self._reproducer is None:
             raise InputError(f"one step alone cannot reproduce this: {printable(self.headline())}")
         _write(path, self._reproducer.to_bytes())
+
+
+def joined(reports: Mapping[str, Report]) -> Report:
+    """The checks of several runs on the same sides, by what each run was."""
+    steps: list[StepResult] = []
+    notes, parts = [], list(reports.values())
+    for title, report in reports.items():
+        count, start = len(steps), max((step.position + 1 for step in steps), default=0)
+        steps += [replace(step, index=step.index + count, position=step.position + start) for step in report.steps]
+        notes += [f"Steps {count} to {len(steps) - 1} are those of {title}.", *report.notes]
+    outputs = {name: max(part.outputs.get(name, 0) for part in parts) for part in parts for name in part.outputs}
+    keep_f32 = tuple(dict.fromkeys(node for part in parts for node in part.keep_f32))
+    reproducer = next((part._reproducer for part in parts if not part.ok), None)
+    return Report(parts[0].sides, tuple(steps), outputs, keep_f32, tuple(dict.fromkeys(notes)), reproducer)
 
 
 def suffix_of(path: str | os.PathLike[str]) -> str:

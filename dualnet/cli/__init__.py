@@ -15,6 +15,7 @@ _COMMANDS = {
     "demo": "classify a photo with ResNet-18 on every backend",
     "devices": "list the devices, and why any is unusable",
     "run": "run a model on .npy or .npz files",
+    "generate": "continue a text, or answer a message, with a language model",
     "check": "compare two backends step by step, or replay a reproducer",
     "explain": "show the steps and kernels that a model runs as",
     "profile": "time each step of a model",

@@ -5,13 +5,17 @@ from __future__ import annotations
 import argparse
 import runpy
 import sys
+from collections.abc import Mapping
+from functools import partial
 from pathlib import Path
+from typing import Any
 
-from dualnet.check.report import Report, suffix_of
+from dualnet.check.report import Report, joined, suffix_of
 from dualnet.check.request import crosscheck, is_reproducer
-from dualnet.cli import FAILED, common
+from dualnet.cli import FAILED, common, decoders
 from dualnet.errors import InputError
 from dualnet.frontends import open_model, read_model
+from dualnet.ir.program import Port
 from dualnet.ops.custom import CustomOp
 from dualnet.options import Options
 from dualnet.support.text import printable
@@ -35,23 +39,35 @@ def run(arguments: argparse.Namespace) -> int:
     backend, precision = options.pop("backend", None), options.pop("precision", "f32")
     if arguments.custom_ops:
         options["custom_ops"] = _custom_ops(Path(arguments.custom_ops))
-    model = open_model(arguments.model)
+    model = None if Path(arguments.model).is_dir() else open_model(arguments.model)
     if is_reproducer(model):
         if arguments.inputs or arguments.shape or arguments.precision:
             raise InputError("a reproducer holds its own inputs and precision")
         named = [name for name in (backend, arguments.against) if name]
         report = crosscheck(model, None, [*named, "reference"][:2] if named else None, **options)
     else:
-        ports = read_model(model, Options.parse(options)).inputs
-        feeds = common.feeds_or_plausible(arguments, ports)
-        if not arguments.inputs and feeds:
-            made = ", ".join(f"{name} {getattr(x, 'shape', '')}" for name, x in feeds.items())
-            print(printable(f"Made-up inputs: {made}. Real ones tell more, above all about overflow."), file=sys.stderr)
-        with common.minding_made_up_inputs(arguments, ports):
-            report = crosscheck(model, feeds, _sides(backend, arguments.against), ("f32", precision), **options)
+        check = partial(
+            crosscheck, backends=_sides(backend, arguments.against), precision=("f32", precision), **options
+        )
+        program = None if model is None else read_model(model, Options.parse(options))
+        if program is None or (decoders.is_decoder(program) and not arguments.inputs and not arguments.shape):
+            runs = decoders.runs_of(arguments, custom_ops=options.get("custom_ops", ()))
+            report = joined({run.title: check(model=run.model, feeds=run.feeds) for run in runs})
+        else:
+            feeds = _feeds(arguments, program.inputs)
+            with common.minding_made_up_inputs(arguments, program.inputs):
+                report = check(model=model, feeds=feeds)
     print(report.text(every_step=arguments.all))
     _save(report, arguments)
     return 0 if report.ok else FAILED
+
+
+def _feeds(arguments: argparse.Namespace, ports: Mapping[str, Port]) -> dict[str, Any]:
+    feeds = common.feeds_or_plausible(arguments, ports)
+    if not arguments.inputs and feeds:
+        made = ", ".join(f"{name} {getattr(x, 'shape', '')}" for name, x in feeds.items())
+        print(printable(f"Made-up inputs: {made}. Real ones tell more, above all about overflow."), file=sys.stderr)
+    return feeds
 
 
 def _sides(backend: str | None, against: str | None) -> tuple[str, str]:

@@ -30,6 +30,10 @@ def add_network_arguments(parser: argparse.ArgumentParser, backend: bool = True)
     parser.add_argument(
         "--shape", action="append", default=[], metavar="NAME=1x3x224x224", help="the shape of a made-up input"
     )
+    add_option_arguments(parser, backend)
+
+
+def add_option_arguments(parser: argparse.ArgumentParser, backend: bool = True) -> None:
     if backend:
         parser.add_argument("--backend", help="auto (the default), cpu, opencl or reference")
     parser.add_argument("--device", type=_number_or_name, help="its number in `dualnet devices`, or part of its name")

@@ -50,12 +50,16 @@ class Engine:
 
     def run(self, feeds: Any, live: Mapping[str, Any]) -> list[Any]:
         """The long way, which leaves a shortcut for the next feeds like these if it can."""
-        results = self.guard.run(live) if self._guarded else self.runner.run(self.program, live)
+        results = self.run_program(self.program, live)
         if self.shortcuts.could_serve(feeds):
             plan = self.runner.only_plan(self.program, live)
             if plan is not None and (not self._guarded or plan.general in self.guard.trusted):
                 self.shortcuts.add(feeds, plan, self.guard.overflow if self._guarded else None)
         return results
+
+    def run_program(self, program: Program, live: Mapping[str, Any]) -> list[Any]:
+        """Any program that is made from the network's own shares its weights, and is checked as that is."""
+        return self.guard.run(program, live) if self._guarded else self.runner.run(program, live)
 
     def __enter__(self) -> Engine:
         self._users.append(None)
