@@ -12,6 +12,7 @@ import dualnet as dn
 
 from .common import BACKENDS, OnDevice
 from .models import TO_CHANNELS_FIRST, TO_CHANNELS_LAST, Graph, Model
+from .single_ops import SINGLE_OPS
 
 
 def _on_image(size: int, depth: int, layer: Callable[[Graph, str], str]) -> Model:
@@ -149,6 +150,24 @@ class Reorder(OnDevice):
         layout, dtype = target.split()
         topology.reorder(topology.input("x", image.shape), dtype=dtype, format=layout)
         self.open(topology, {"x": image}, backend)
+
+    def time_execute(self, *_: str) -> None:
+        self.net.execute(self.tensors)
+
+
+_LONG_TAIL = [
+    *("NonMaxSuppression", "TopK", "TopK as a sort", "NonZero", "ScatterND", "ScatterElements", "GatherElements"),
+    *("CumSum", "RoiAlign", "GridSample", "Resize cubic", "STFT", "Conv dilated signal", "Conv narrow groups"),
+]
+
+
+class LongTail(OnDevice):
+    """What lies between the convolutions of detectors and speech models."""
+
+    params, param_names = (BACKENDS, _LONG_TAIL), ("backend", "kind")
+
+    def prepare(self, backend: str, kind: str) -> None:
+        self.open(*SINGLE_OPS[kind].model(), backend)
 
     def time_execute(self, *_: str) -> None:
         self.net.execute(self.tensors)
