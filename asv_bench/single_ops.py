@@ -109,6 +109,7 @@ def _elementwise() -> None:
     add("IsNaN LeakyRelu Mish Neg Relu Round Selu Shrink Sigmoid Sign Sin Sinh Softplus Softsign Tanh", TOKENS)
     add("ThresholdedRelu com.microsoft.Gelu com.microsoft.QuickGelu", TOKENS)
     add("Swish", TOKENS, opset=24)
+    add("Expm1 Log1p", between(0, 2, *_TOKENS), opset=29)
     add("Acos Asin Atanh Tan", between(-0.9, 0.9, *_TOKENS))
     add("Acosh Log Reciprocal Sqrt", between(1, 9, *_TOKENS))
     add("Add Sub Mul Max Min Mean Sum Equal Greater GreaterOrEqual Less LessOrEqual", TOKENS, TOKENS, fed=2)
