@@ -2,7 +2,7 @@
 
 A kernel has two halves. Its *outer loop* is a Python function that numba compiles: it turns a job's number into
 addresses and bounds. Its *routines* are the inner loops, emitted with explicit vectors through `codegen.emitter`. Sizes
-and strides reach both as arguments, so a new shape compiles nothing.
+and strides reach both as arguments, so a new shape compiles nothing. They may be free: see `dualnet.ir.sizes`.
 
 To add a family, put a module into `kernels`; `gather` is the shortest example, and `window` a typical one:
 

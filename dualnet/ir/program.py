@@ -139,6 +139,8 @@ class Control:
     """
 
     function: Callable[..., tuple[Any, ...]]
+    shapes: Sequence[tuple[int, ...]] = ()
+    """Its results' shapes, where `Inline` knows them. Otherwise what follows must take all their sizes as free."""
 
 
 @dataclass(frozen=True)

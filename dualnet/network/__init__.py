@@ -196,7 +196,16 @@ class Network:
         engine.runner.run(engine.program, _live(engine, feeds, 0), recorder)
         steps, peak = tuple(recorder.steps.values()), backend.measure_peak() if timed else None
         device, remarks = backend.device.name, tuple(recorder.remarks)
-        return Explanation(backend.name, device, steps, recorder.arena_bytes, peak, self._fallback, remarks)
+        return Explanation(
+            backend.name,
+            device,
+            steps,
+            recorder.arena_bytes,
+            peak,
+            self._fallback,
+            remarks,
+            tuple(recorder.serves.values()),
+        )
 
 
 def _live(engine: Engine, feeds: Feeds, run: int) -> dict[str, Any]:

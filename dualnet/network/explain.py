@@ -55,6 +55,8 @@ class Explanation:
     """Why backend "auto" runs on the CPU, if it does."""
     remarks: tuple[str, ...] = ()
     """What the optimiser nearly did, such as a fusion, and what stood in its way."""
+    serves: tuple[str, ...] = ()
+    """For each plan of the run, the input shapes that it serves."""
 
     @property
     def seconds(self) -> float | None:
@@ -75,6 +77,7 @@ class Explanation:
         moves = [[str(i), s.backend, s.moved] for i, s in enumerate(self.steps) if s.moved]
         notes = [table(["#", "moved to", "because"], moves)] if moves else []
         notes += [printable(f"on the CPU, because {self.fallback}")] if self.fallback else []
+        notes += [printable(f"a plan serves {shapes}") for shapes in self.serves]
         return "\n".join([table([*header, "nodes"], rows), *notes, *map(printable, self.remarks), summary])
 
     def _timing(self, step: Step) -> list[str]:
@@ -117,10 +120,12 @@ class Recorder(Performer):
         self._timed = timed
         self.steps: dict[Hashable, Step] = {}
         self.remarks: dict[str, None] = {}
+        self.serves: dict[Plan, str] = {}
         self.arena_bytes = 0
 
     def run_plan(self, plan: Plan, inputs: list[AnyArray], last: bool) -> Sequence[Any]:
         self.remarks |= dict.fromkeys(plan.remarks)
+        self.serves |= {plan.general: plan.serves} if plan.serves else {}
         keys = {}
         for number, (stage, node, kernel) in enumerate(plan.steps()):
             keys[node] = plan.general, number

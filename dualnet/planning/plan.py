@@ -13,6 +13,7 @@ from dualnet.ir.constant import Constant
 from dualnet.ir.graph import Graph, Node, Type, Value
 from dualnet.ir.resolving import Resolver
 from dualnet.ir.sizes import Binding, Scope, evaluator, holds_symbols, identity, largest
+from dualnet.ir.sizes.wording import describe_range
 from dualnet.ir.tensor import AnyArray
 from dualnet.ops.movement import ViewOp
 from dualnet.passes import pipeline
@@ -76,6 +77,8 @@ class Plan:
             except KernelFailure as failure:
                 selector.reject(failure)
         self._runnable, self.is_one_stage = self.stages, [stage.graph for stage in self.stages] == [graph]
+        given = {value.name: value.shape for value in graph.inputs if value.table is None}
+        self.serves = describe_range(scope or Scope(), given)
         self.output_types = [Type(value.shape, value.dtype) for value in graph.outputs]
         self.tables: list[AnyArray] = []
         """What must follow the inputs that the request gives."""
@@ -132,7 +135,7 @@ class _Case(Plan):
     ) -> None:
         self._general, self._binding, self._runnable = general, binding, stages
         self.rewritten, self.binary, self.remarks = general.rewritten, general.binary, general.remarks
-        self.is_one_stage = general.is_one_stage
+        self.is_one_stage, self.serves = general.is_one_stage, general.serves
         self.input_names, self.output_types, self.tables = general.input_names, output_types, tables
 
     @property

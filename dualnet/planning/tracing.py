@@ -305,10 +305,13 @@ def _conclude(tracer: _Tracer, program: Program, eager: list[Statement], rest: l
     read = graph.uses()
     graph.inputs = [value for value in tracer.slots if read[value]]
     kept = needed(rest, program.results)[1]
+    shapes: dict[str, Any] = {name: value.shape for name in exports if isinstance(value := tracer.lookup(name), Value)}
+    for statement in eager:
+        shapes.update(zip(statement.outputs, getattr(statement.action, "shapes", ()), strict=False))
     free: dict[str, FreeAxes] = {
-        name: tuple(axis for axis, size in enumerate(value.shape) if is_free(size))
-        for name in exports
-        if name in kept and isinstance(value := tracer.lookup(name), Value)
+        name: tuple(axis for axis, size in enumerate(shape) if is_free(size))
+        for name, shape in shapes.items()
+        if name in kept
     }
     inputs = [tracer.slots[x] for x in graph.inputs]
     return Trace(

@@ -67,6 +67,7 @@ def test_equal_sizes_are_recognised_without_a_guard():
     assert halve(halve(n)) == -(-n // 4)
     assert (n * t * 12 + n * 12) // (t + 1) == 12 * n
     assert n * t > 1
+    assert np.int64(1) < np.int32(2) * n
     assert 2 * n != 2 * t + 1
     assert not sizes.same(n, t)
     assert not scope.guards

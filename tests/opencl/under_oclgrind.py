@@ -9,7 +9,9 @@ from dualnet.options import STORAGES
 from dualnet_opencl import OpenCL
 from dualnet_opencl.codegen import sources
 from dualnet_opencl.plan import executable
+from graphs import random
 from opencl.cases import CASES, as_a_gpu, check, conv, dense, offered, window
+from random_graphs.changing import changing_graph, check_series
 
 FAULTS = {  # the result of "broadcast" has 210 elements
     "write": ("broadcast", "finish(row, column);", "finish(row, column); if (!row && !column) output[210] = 0;"),
@@ -57,6 +59,21 @@ def storages(patch):
         for name in ("dense_one_row", "depthwise_strided", "broadcast"):
             check(CASES[name], storage=storage, precision="f16" if name != "broadcast" else "f32")
     check(CASES["conv_odd_everything"], storage="image_buffer", precision="f16")
+
+
+def series(patch):
+    """One plan at several sizes, which are small but on both sides of a vector's edge."""
+    as_a_gpu(patch)
+    for seed in range(200, 210):
+        proto, shapes = changing_graph(seed)
+        sizes = [
+            dict.fromkeys("nm", 2) | dict(zip("thw", each, strict=True)) for each in [(8, 4, 4), (5, 5, 3), (9, 3, 6)]
+        ]
+        check_series(
+            proto,
+            [{name: random([own.get(n, n) for n in shape]) for name, shape in shapes.items()} for own in sizes],
+            "opencl",
+        )
 
 
 if __name__ == "__main__":

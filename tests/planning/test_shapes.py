@@ -3,10 +3,12 @@
 import gc
 
 import numpy as np
+import pytest
 
 from dualnet.ir.constant import Constant
+from dualnet.planning import runner
 from dualnet.planning.segments import MAX_PLANS
-from frontends.onnx.build import ints, load, model, node, single
+from frontends.onnx.build import ints, load, model, node, peer, single
 from graphs import assert_close, random
 
 W = random((24, 24)) / 5
@@ -77,3 +79,60 @@ def test_a_model_of_many_segments_keeps_all_their_plans(plans):
         for _ in range(2):
             assert_close(net.run({"x0": W[0]})[f"x{count}"], W[0])
     assert len(plans) == count + 1
+
+
+def test_one_plan_serves_a_range_and_explain_says_which(native_backend, plans):
+    with load(attention_model(), native_backend) as net:
+        for shape in [(2, 50), (3, 3), (8, 24), (24, 8), (5, 130)]:
+            x = random((*shape, 24))
+            assert_close(net.run({"x": x})["y"], attention(x), 1e-5)
+        assert len(plans) == 1
+        assert "a plan serves x: a x b x 24 where a >= 2, b >= 2" in str(net.explain({"x": x}))
+        assert net.explain({"x": x[:1, :1]}).serves == ("x: 1x1x24",)
+        assert all(step.seconds for step in net.profile({"x": x}).steps)
+        assert net.crosscheck({"x": x}).ok
+
+
+def causal_model():
+    nodes = [
+        node("Shape", "x", "n", end=1),
+        node("Concat", "n,n", "square", axis=0),
+        node("ConstantOfShape", "square", "zeros"),
+        node("Add", "zeros,one", "ones"),
+        node("Trilu", "ones", "mask", upper=0),
+        node("MatMul", "mask,x"),
+    ]
+    return model(nodes, {"x": W}, "y", {"one": np.float32(1)})
+
+
+@pytest.mark.parametrize("options", [{}, {"tuning": "tune_and_cache", "tuning_seconds": 0}], ids=["ranges", "exact"])
+def test_memory_follows_the_largest_request_and_not_the_history(options, plans, tmp_path):
+    """Tuning plans for exact shapes, so each plan folds a mask of 16 MB."""
+    with load(causal_model(), "cpu", **options, **{"tuning_file": tmp_path / "t.json"} if options else {}) as net:
+        for length in range(2048, 2036, -1):
+            x = np.ones((length, 2), np.float32)
+            assert_close(net.run({"x": x})["y"], x.cumsum(0))
+        gc.collect()
+        kept = [plan() for plan in plans if plan()]
+        assert sum(x.nbytes for plan in kept for step in plan.graph.nodes for x in step.inputs if x.constant) < (
+            70 << 20 if options else 100
+        )
+
+
+def test_other_image_sizes_need_no_plan_and_so_no_compiler(native_backend, monkeypatch):
+    proto = model(
+        [
+            node("Conv", "x,w", "a", pads=[1] * 4),
+            node("MaxPool", "a", "b", kernel_shape=[2, 2], strides=[2, 2]),
+            node("Conv", "b,w", "c", pads=[1] * 4),
+            node("GlobalAveragePool", "c"),
+        ],
+        {"x": W},
+        constants={"w": random((32, 32, 3, 3)) / 17},
+    )
+    with load(proto, native_backend) as net:
+        net.run({"x": random((2, 32, 6, 6))})
+        monkeypatch.setattr(runner, "Plan", None)
+        for shape in [(3, 32, 7, 90), (2, 32, 33, 33), (4, 32, 120, 17)]:
+            want = peer(proto, {"x": random(shape)})[0]
+            assert_close(net.run({"x": random(shape)})["y"], want, 1e-4)

@@ -116,6 +116,7 @@ class Symbolic:
         return np.array(self.pin(), dtype)
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
+        inputs = tuple(x[()] if isinstance(x, np.ndarray) and not x.ndim else x for x in inputs)
         if ufunc in _OPERATORS and method == "__call__" and all(isinstance(x, _NUMBERS) for x in inputs):
             plain = (int(x) if isinstance(x, np.integer | np.bool_) else x for x in inputs)
             return self.scope.operate(_OPERATORS[ufunc], *plain)

@@ -261,6 +261,9 @@ class Scope:
             for other in {n for monomial in solutions[number] for n in monomial}:
                 self.formulas[other].settled |= number in self.unknowns_behind(self.formulas[other].arguments)
             solved.replacement = self._size(solutions[number])
+            if list(solutions[number].values()) == [1] and len(heirs := next(iter(solutions[number]))) == 1:
+                heir = self.formulas[heirs[0]]
+                heir.bounds = max(heir.bounds[0], solved.bounds[0]), min(heir.bounds[1], solved.bounds[1])
             self._learnt()
 
     def _learnt(self) -> None:

@@ -172,7 +172,7 @@ def _filters(weights: Value) -> _Filters | str:
 
 @lru_cache(maxsize=1024)
 def _memory_of(key: bytes) -> list[_Filters | str]:
-    """Each new input shape is planned anew, and should not read all the weights again."""
+    """A new plan should not read all the weights again."""
     return []
 
 

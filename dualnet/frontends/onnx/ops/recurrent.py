@@ -275,7 +275,13 @@ def _layer(
         _Pass(kind, node, layout, i, back, chosen[i * each :][:each], clip, variant) for i, back in enumerate(backward)
     )
     if given.x.shape[layout] > 1:
-        return Control(partial(_in_loops, passes, min(outputs, 3)))
+        (first, second, _), ways, size = given.x.shape, len(passes), given.recurrent_weights.shape[2]
+        y, state = (
+            ((first, second, ways, size), (first, ways, size))
+            if layout
+            else ((first, ways, second, size), (ways, second, size))
+        )
+        return Control(partial(_in_loops, passes, min(outputs, 3)), (y, state, state))
     return Lower(partial(_without_loop, passes))
 
 
