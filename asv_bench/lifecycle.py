@@ -1,8 +1,7 @@
-"""What comes before and around the runs: starting, loading, planning, cross-checking, and the memory for it."""
+"""What comes before and around the runs: starting, loading, new shapes, cross-checking, and the memory for it."""
 
 from __future__ import annotations
 
-import itertools
 import os
 import subprocess
 import sys
@@ -93,19 +92,19 @@ class Load(Benchmark):
         load(self.content, backend).close()
 
 
-class Planning(Benchmark):
-    """The encoder's plan for a length that it has not seen."""
+class Stream(Benchmark):
+    """Requests as a service meets them: the encoder at 24 short lengths, of which a network remembers fewer."""
 
     params, param_names = (BACKENDS,), ("backend",)
 
     def prepare(self, backend: str) -> None:
         self.net = load(encoder().content, backend)
-        self.lengths = itertools.cycle(range(128, 384))  # more than a network keeps plans for
-        for _ in range(4):
-            self.time_new_shape(backend)
+        self.requests = [{"x": np.ones((1, length, 384), np.float32)} for length in range(5, 29)]
+        self.time_requests(backend)
 
-    def time_new_shape(self, _: str) -> None:
-        self.net.explain({"x": np.empty((1, next(self.lengths), 384), np.float32)})
+    def time_requests(self, _: str) -> None:
+        for feeds in self.requests:
+            self.net.run(feeds)
 
 
 class Crosscheck(Benchmark):

@@ -5,11 +5,13 @@ import signal
 import threading
 import time
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import pytest
 
 import dualnet as dn
+import dualnet_opencl
 from dualnet.backend.strides import Buffer, View
 from dualnet.ops.attention import Attention
 from dualnet.ops.matmul import MatMul
@@ -168,3 +170,9 @@ def test_ctrl_c_does_not_wait_for_a_running_kernel(monkeypatch):
         net.run({"x0": np.full(1, turns * 30, "f")})
     assert time.perf_counter() - sent[0] < 1
     np.testing.assert_array_equal(net.run({"x0": np.ones(1, "f")})["y0"], [-1])
+
+
+def test_no_two_kernel_files_share_a_name():
+    """They are found by name alone."""
+    names = [path.name for path in Path(dualnet_opencl.__file__).parent.rglob("*.cl")]
+    assert len(set(names)) == len(names) > 0

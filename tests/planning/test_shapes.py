@@ -74,10 +74,11 @@ def test_a_fed_shape_is_followed(backend, plans):
 
 def test_a_model_of_many_segments_keeps_all_their_plans(plans):
     count = 2 * MAX_PLANS
-    nodes = [node("Compress", f"x{i},keep", f"x{i + 1}") for i in range(count)]
-    with load(model(nodes, {"x0": W}, f"x{count}", {"keep": np.ones(24, bool)})) as net:
+    masks = [node("Greater", f"x{i},least", f"keep{i}") for i in range(count)]
+    nodes = masks + [node("Compress", f"x{i},keep{i}", f"x{i + 1}") for i in range(count)]
+    with load(model(nodes, {"x0": W}, f"x{count}", {"least": np.float32(-99)})) as net:
         for _ in range(2):
-            assert_close(net.run({"x0": W[0]})[f"x{count}"], W[0])
+            assert_close(net.run({"x0": W.ravel()})[f"x{count}"], W.ravel())
     assert len(plans) == count + 1
 
 
@@ -105,7 +106,8 @@ def causal_model():
     return model(nodes, {"x": W}, "y", {"one": np.float32(1)})
 
 
-@pytest.mark.parametrize("options", [{}, {"tuning": "tune_and_cache", "tuning_seconds": 0}], ids=["ranges", "exact"])
+@pytest.mark.filterwarnings("ignore:tuning stopped")
+@pytest.mark.parametrize("options", [{}, {"tuning": "tune_and_cache", "tuning_seconds": 1e-6}], ids=["ranges", "exact"])
 def test_memory_follows_the_largest_request_and_not_the_history(options, plans, tmp_path):
     """Tuning plans for exact shapes, so each plan folds a mask of 16 MB."""
     with load(causal_model(), "cpu", **options, **{"tuning_file": tmp_path / "t.json"} if options else {}) as net:

@@ -14,8 +14,18 @@ sys.path.insert(0, str(Path(__file__).parents[1]))  # as under pytest
 from dualnet.options import PRECISIONS, STORAGES
 from random_graphs import random_graph
 from random_graphs.backward import OUTPUT_LAYOUTS, PICK_LISTS, grown_graph
+from random_graphs.changing import check_changing_graph
 from random_graphs.extremes import misplaced
 from random_graphs.judging import BACKENDS, first_failure, report
+
+
+def fails_a_series(seed, backend):
+    try:
+        check_changing_graph(seed, backend)
+    except AssertionError as error:
+        print(f"--seed {seed} --count 1, with changing shapes on {backend}:", error, sep="\n", end="\n\n", flush=True)
+        return True
+    return False
 
 
 def main():
@@ -45,6 +55,8 @@ def main():
         elif given.precision == "f32" and not given.grown and (problems := misplaced(recipe, seed, given.backends)):
             failures += 1
             print(f"--seed {seed} --count 1, with marks:", *problems, recipe, sep="\n", end="\n\n", flush=True)
+        if given.precision == "f32" and not given.grown:
+            failures += sum(fails_a_series(seed, backend) for backend in given.backends if backend != "reference")
         graphs += 1
         layers.update(layer.kind for layer in recipe.layers if not layer.tensor)
         if graphs % 100 == 0:

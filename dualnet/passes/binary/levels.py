@@ -7,7 +7,8 @@ from collections.abc import Callable, Iterable
 import numpy as np
 
 from dualnet.ir.expr import BOOL, Expr, Instruction
-from dualnet.ir.graph import Value
+from dualnet.ir.graph import Shape, Value
+from dualnet.ir.sizes import deferred
 from dualnet.ops.elementwise import Map
 from dualnet.ops.movement import Concat, Pad, ViewOp
 from dualnet.ops.pooling import Pool
@@ -53,8 +54,10 @@ def _of_value(value: Value, depth: int, known: dict[Value, Levels]) -> Levels:
         found = _of_step(op.expr, len(op.expr.instructions) - 1, lambda index: of_input(node.inputs[index]), {})
     elif isinstance(op, Pad):
         found = _union([of_input(node.inputs[0]), np.array([op.value], value.dtype)])
-    elif isinstance(op, ViewOp | Concat) or picks_maximum(value):
+    elif isinstance(op, ViewOp | Concat | Pool):
         found = _union(map(of_input, node.inputs))
+        if found is not None and isinstance(op, Pool) and not picks_maximum(value):
+            return None
     else:
         return None
     return None if found is None else _few(found.astype(value.dtype))
@@ -64,8 +67,13 @@ def picks_maximum(value: Value) -> bool:
     """Whether each element is the largest of some elements of the producer's input: no window is all padding."""
     if not value.node or not isinstance(op := value.op, Pool) or op.mode != "max":
         return False
+    return bool(_meets_image(op, value.node.inputs[0].shape[2:]))
+
+
+@deferred
+def _meets_image(op: Pool, image: Shape) -> bool:
     window = op.window
-    for axis, size in enumerate(value.node.inputs[0].shape[2:]):
+    for axis, size in enumerate(image):
         first = np.arange(op.size[axis]) * window.stride[axis] - window.before[axis]
         taps_before = np.maximum(0, -(first // window.dilation[axis]))
         if ((taps_before >= window.size[axis]) | (first + taps_before * window.dilation[axis] >= size)).any():

@@ -8,6 +8,7 @@ from functools import partial
 
 from dualnet.ir.expr import F32
 from dualnet.ir.graph import Value
+from dualnet.ir.sizes import is_free
 from dualnet.ops.attention import Attention, Operands
 from dualnet.schedule import Task
 from dualnet.support.integers import ceil_div, round_up
@@ -23,7 +24,7 @@ _PART, _LONGEST_WHOLE = 256, 512
 
 def variants(op: Attention, x: Operands[Value], target: Target) -> Iterator[Offer]:
     (_, heads, rows, depth), (_, groups, new, width) = x.queries.shape, x.values.shape
-    if rows > _MOST_ROWS or (op.cache and new > _MOST_ROWS):
+    if is_free(rows) or rows > _MOST_ROWS or (op.cache and new > _MOST_ROWS):
         return
     items = min(64 if target.type == "cpu" else 256, target.max_group)
     at_once = ceil_div(heads // groups, ceil_div(heads // groups, _MOST_HEADS))

@@ -1,4 +1,4 @@
-#include "shares.cl"
+#include "counting_shares.cl"
 
 #define AXIS(axis, size) output_store(peel(&rest, size), axis, place);
 

@@ -1,4 +1,4 @@
-#include "shares.cl"
+#include "counting_shares.cl"
 
 KERNEL(tally) {
     local int counts[GROUP];
