@@ -3,6 +3,7 @@
 import numpy as np
 
 import dualnet as dn
+from dualnet.errors import InputError
 from frontends.onnx.build import assert_all_close, declare, ints, load, model, node
 
 EDGES = [0, 1, 1, 2, 2, 3, 4, 5, 6, 7, 8, 9, 12, 15, 16, 17, 24, 25, 31, 32, 33, 47, 48, 49, 63, 64, 65]
@@ -181,6 +182,8 @@ def check_series(proto, series, backend, tolerance=2e-4, **options):
             with load(proto) as fresh:
                 got, want = outcome(net, feeds), outcome(fresh, feeds)
             shapes = {name: getattr(x, "shape", None) for name, x in feeds.items()}
+            if isinstance(want, InputError) and isinstance(got, list) and not any(x.size for x in got):
+                continue  # exact plans fold, and so notice, a bad index on which an empty result does not depend
             if isinstance(want, Exception) or isinstance(got, Exception):
                 assert type(got) is type(want), (shapes, got, want)
                 continue
