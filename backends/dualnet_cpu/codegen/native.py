@@ -3,22 +3,33 @@
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Callable, Hashable
+import threading
+from collections.abc import Callable, Hashable, Sequence
+from contextvars import ContextVar
 from functools import cache, partial
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import llvmlite
 import llvmlite.binding as llvm
 
 from dualnet.ir.sizes import pinned
 from dualnet.support import cache as disk
+from dualnet.support.cores import default_threads
 from dualnet.support.locks import aside, fork_proof_lock, importing
+from dualnet.support.progress import progress
 from dualnet_cpu.codegen.emitter import Emitter
+from dualnet_cpu.codegen.unlocked import sharing_nothing
 from dualnet_cpu.host.target import Target, host_target
+
+T = TypeVar("T")
+Variant = tuple["Native", tuple[Any, ...]]
 
 _PACKAGE = Path(__file__).parents[1]
 _compiling = fork_proof_lock()
+_translating = threading.Lock()  # taken only while `_compiling` is held
+_missing: ContextVar[dict[Variant, None] | None] = ContextVar("missing", default=None)
+_NOT_YET = 1
 
 
 class Native:
@@ -34,7 +45,12 @@ class Native:
     def address(self, *parameters: Hashable) -> int:
         """Each parameter needs a `repr` that tells it from every other."""
         if parameters not in self.addresses:
-            next(aside([partial(self._load_once, pinned(parameters))]))  # Ctrl-C would leave llvmlite's lock closed
+            parameters, missing = pinned(parameters), _missing.get()
+            # Ctrl-C would leave llvmlite's lock closed.
+            if not next(aside([partial(self._load_once, parameters, may_compile=missing is None)])):
+                assert missing is not None
+                missing[self, parameters] = None
+                return _NOT_YET
         return self.addresses[parameters]
 
     def optimised(self, target: Target, name: str, parameters: tuple[Any, ...]) -> llvm.ModuleRef:
@@ -48,7 +64,8 @@ class Native:
         tuning = llvm.create_pipeline_tuning_options(speed_level=2)
         tuning.loop_unrolling = tuning.loop_vectorization = tuning.slp_vectorization = False
         passes = llvm.create_pass_builder(generator, tuning)
-        passes.getModulePassManager().run(module, passes)
+        with sharing_nothing():
+            passes.getModulePassManager().run(module, passes)
         return module
 
     def assembly(self, *parameters: Hashable, target: Target | None = None) -> str:
@@ -56,25 +73,40 @@ class Native:
         target = target or host_target()
         return target.code_generator().emit_assembly(self.optimised(target, self.function.__name__, parameters))
 
-    def _load_once(self, parameters: tuple[Any, ...]) -> None:
+    def _load_once(self, parameters: tuple[Any, ...], may_compile: bool) -> bool:
         with _compiling:
-            self.addresses[parameters] = self.addresses.get(parameters) or self._load(parameters)
+            if parameters not in self.addresses:
+                code = disk.load("cpu", self._key(parameters))
+                if code is None and not may_compile:
+                    return False
+                self._install(parameters, code or self._compile(parameters))
+        return True
 
-    def _load(self, parameters: tuple[Any, ...]) -> int:
+    def _key(self, parameters: tuple[Any, ...]) -> str:
         target, function = host_target(), self.function
         source = Path(function.__code__.co_filename)
         own = _file_digest(source) if source.parent == _PACKAGE / "kernels" else _folder_digest(source.parent)
         sources = own, [_folder_digest(_PACKAGE / folder) for folder in ("host", "codegen", "kernels/common")]
-        key = disk.digest(sources, llvmlite.__version__, target, function.__module__, function.__qualname__, parameters)
-        name = f"{function.__name__}_{key[:20]}"
-        code = disk.load("cpu", key)
-        if code is None:
-            code = target.code_generator().emit_object(self.optimised(target, name, parameters))
-            disk.store("cpu", key, code)
+        return disk.digest(
+            sources, llvmlite.__version__, target, function.__module__, function.__qualname__, parameters
+        )
+
+    def _symbol(self, parameters: tuple[Any, ...]) -> str:
+        return f"{self.function.__name__}_{self._key(parameters)[:20]}"
+
+    def _compile(self, parameters: tuple[Any, ...]) -> bytes:
+        module = self.optimised(host_target(), self._symbol(parameters), parameters)
+        generator = host_target().code_generator()
+        with sharing_nothing():
+            code = generator.emit_object(module)
+        disk.store("cpu", self._key(parameters), code)
+        return code
+
+    def _install(self, parameters: tuple[Any, ...], code: bytes) -> None:
         engine = _engine()
         engine.add_object_file(llvm.ObjectFileRef.from_data(code))
         engine.finalize_object()
-        return engine.get_function_address(name)
+        self.addresses[parameters] = engine.get_function_address(self._symbol(parameters))
 
 
 class routine(Native):
@@ -93,7 +125,57 @@ class outer_loop(Native):
         with importing:
             from dualnet_cpu.codegen.numba_bridge import translate
 
-        return translate(self.function, name)
+        with _translating:
+            return translate(self.function, name)
+
+
+def compiled_together(build: Callable[[], T]) -> T:
+    """`build()`, with whatever code it asks for compiled on all cores.
+
+    Where code is missing, `build` runs twice, and is handed false addresses the first time. So it must keep none.
+    """
+    missing: dict[Variant, None] = {}
+    token = _missing.set(missing)
+    try:
+        result = build()
+    finally:
+        _missing.reset(token)
+    if not missing:
+        return result
+    abandoned = threading.Event()
+    try:
+        next(aside([partial(_compile_all, list(missing), abandoned)]))
+    finally:
+        abandoned.set()
+    return build()
+
+
+def _compile_all(variants: Sequence[Variant], abandoned: threading.Event) -> None:
+    """It returns only when no thread is left inside LLVM, since a fork may follow."""
+
+    def compile_one(native: Native, parameters: tuple[Any, ...]) -> tuple[Variant, bytes | BaseException | None]:
+        try:
+            return (native, parameters), None if abandoned.is_set() else native._compile(parameters)
+        except BaseException as error:
+            abandoned.set()
+            return (native, parameters), error
+
+    with _compiling:
+        wanted = [(native, parameters) for native, parameters in variants if parameters not in native.addresses]
+        # numba takes one outer loop at a time, so they are spread out, for the other threads not to queue behind it.
+        loops, routines = ([x for x in wanted if isinstance(x[0], kind)] for kind in (outer_loop, routine))
+        places = {x: index / len(kind) for kind in (loops, routines) for index, x in enumerate(kind)}
+        tasks = [partial(compile_one, *variant) for variant in sorted(places, key=places.__getitem__)]
+        errors = []
+        for (native, parameters), code in progress(
+            aside(tasks, default_threads()), len(tasks), "compiling CPU kernels", 2
+        ):
+            if isinstance(code, BaseException):
+                errors.append(code)
+            elif code:
+                native._install(parameters, code)
+        if errors:
+            raise errors[0]
 
 
 @cache

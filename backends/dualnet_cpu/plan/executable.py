@@ -21,7 +21,7 @@ from dualnet.ir.sizes import Binding, evaluator, holds_symbols, largest, pinned,
 from dualnet.ir.tensor import AnyArray
 from dualnet.memory import assign_offsets
 from dualnet.schedule import Schedule
-from dualnet.support.progress import progress
+from dualnet_cpu.codegen.native import compiled_together
 from dualnet_cpu.host.allocation import CACHE_LINE
 from dualnet_cpu.kernels.common.launch import MAX_JOBS, CpuKernel, HostLaunch, Launch, Machine
 from dualnet_cpu.plan.bands import chain_launch, chain_pays, find_chains
@@ -49,15 +49,7 @@ class CpuExecutable(Executable):
         chains = {chain.start: chain for chain in find_chains(schedule.tasks, machine)}
         self.arena_bytes = sum(assign_offsets(schedule.arena_buffers, CACHE_LINE))
         self._linker = Linker(machine.weights, len(graph.inputs))
-        self._launches: list[Launch | HostLaunch] = []
-        self._owners: list[int] = []
-        for index, task in enumerate(progress(self._tasks, len(self._tasks), "compiling CPU kernels", delay=2)):
-            assert isinstance(task.kernel, CpuKernel)
-            launches = task.kernel.launches(task)
-            self._launches += launches
-            self._owners += [index] * len(launches)
-        self._stepwise = range(len(self._launches))
-        self._shipped = self._add_banded(chains) if chains else self._stepwise
+        self._shipped = compiled_together(partial(self._list_launches, chains))
         scratch_bytes = largest(0, *(launch.scratch for launch in self._launches if isinstance(launch, Launch)))
         self._link()
         ports = [[(value.shape, value.dtype) for value in side] for side in (graph.inputs, graph.outputs)]
@@ -84,6 +76,21 @@ class CpuExecutable(Executable):
         self._needs = Needs(self.arena_bytes, scratch_bytes, len(self._words), bases)
         self._parts = self._cut(self._shipped)
         TEAM.provide(self._workspaces.owner, self._seats - 1)
+
+    def _list_launches(self, chains: Mapping[int, range]) -> range:
+        """Returns the numbers of those that `run` takes."""
+        self._launches: list[Launch | HostLaunch] = []
+        self._owners: list[int] = []
+        for index, task in enumerate(self._tasks):
+            assert isinstance(task.kernel, CpuKernel)
+            launches = task.kernel.launches(task)
+            self._launches += launches
+            self._owners += [index] * len(launches)
+        self._stepwise = range(len(self._launches))
+        shipped = self._add_banded(chains) if chains else self._stepwise
+        for loop in {loops.lead, loops.work, *(x.loop for x in self._launches if isinstance(x, Launch))}:
+            loop.address()
+        return shipped
 
     def _add_banded(self, chains: Mapping[int, range]) -> range:
         """List the launches again, with one for each chain. `profile` and `observe` go on using the first list."""
