@@ -20,7 +20,6 @@ from dualnet.ir.program import RANDOM_STATE, Port, describe_ports, initial_state
 from dualnet.ir.tensor import AnyArray, Tensor
 from dualnet.network.engine import Engine, resolve_auto, warn_of_fallback
 from dualnet.network.explain import Explanation, Recorder
-from dualnet.network.shortcut import signature
 from dualnet.options import Options
 from dualnet.planning.feeds import accept, declared_types, to_array, to_tensor, zeros
 from dualnet.planning.node_names import check_node_names
@@ -172,7 +171,7 @@ class Network:
                 engine.runner.prepare(engine.program, _with_random_state(engine, types, 0))
 
     def _run(self, engine: Engine, feeds: Any, tensors: bool) -> dict[str, Any]:
-        if (shortcut := engine.shortcuts.get(signature(feeds))) and (done := shortcut.run(feeds, tensors)) is not None:
+        if (shortcut := engine.shortcuts.find(feeds)) and (done := shortcut.run(feeds, tensors)) is not None:
             return done
         results = engine.run(feeds, _live(engine, feeds, next(self._run_numbers)))
         convert = to_tensor if tensors else to_array

@@ -52,9 +52,9 @@ class Engine:
         """The long way, which leaves a shortcut for the next feeds like these if it can."""
         results = self.run_program(self.program, live)
         if self.shortcuts.could_serve(feeds):
-            plan = self.runner.only_plan(self.program, live)
-            if plan is not None and (not self._guarded or plan.general in self.guard.trusted):
-                self.shortcuts.add(feeds, plan, self.guard.overflow if self._guarded else None)
+            found = self.runner.only_segment(self.program, live)
+            if found is not None and (not self._guarded or found[1].general in self.guard.trusted):
+                self.shortcuts.add(feeds, *found, self.guard.overflow if self._guarded else None)
         return results
 
     def run_program(self, program: Program, live: Mapping[str, Any]) -> list[Any]:

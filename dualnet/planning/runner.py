@@ -70,15 +70,12 @@ class Runner:
         """Build the first plan from the inputs' types alone. Raises `NotFed` if it depends on their values."""
         return self.first_segment(program, types)[1]
 
-    def only_plan(self, program: Program, feeds: Live) -> Plan | None:
-        """The plan for all feeds of these types, if just one turns them into the program's results, in their order."""
+    def only_segment(self, program: Program, feeds: Live) -> tuple[Segment, Plan] | None:
+        """The segment and the plan for these feeds, if that alone gives the program's results, in their order."""
         segment, plan, _ = self.first_segment(program, feeds)
         trace = segment.trace
-        if trace.rest is not None:
-            return None
         direct = [trace.exports.get(name) for name in program.results] == list(range(len(program.results)))
-        reads_content = any(axis is None for _, axis in trace.sources)
-        return plan if direct and not reads_content and trace.graph.outputs else None
+        return (segment, plan) if trace.rest is None and direct and trace.graph.outputs else None
 
     def _run_eager(self, performer: Performer, statement: Statement, arguments: list[Any]) -> Sequence[Any]:
         action = statement.action

@@ -44,7 +44,9 @@ class Segment:
 
     def bind(self, live: Live) -> tuple[Plan, Binding] | None:
         """The plan at this request's sizes, or None if they are out of its range."""
-        sources = self.trace.read_sources(live)
+        return self.bind_sources(self.trace.read_sources(live))
+
+    def bind_sources(self, sources: tuple[Any, ...]) -> tuple[Plan, Binding] | None:
         if (bound := self._bound.get(sources)) is None:
             if not self.serves(sources):
                 return None

@@ -41,6 +41,20 @@ def test_feeds_that_only_resemble_earlier_ones_are_still_validated(backend):
             net.run(wrong)
 
 
+def test_new_sizes_in_a_plans_range_skip_validation_but_no_others_do():
+    ports = [helper.make_tensor_value_info(name, TensorProto.FLOAT, ["n", 3]) for name in "xyz"]
+    graph = helper.make_graph([helper.make_node("Add", ["x", "y"], ["z"])], "g", ports[:2], ports[2:])
+    net = dn.load(helper.make_model(graph, opset_imports=[helper.make_opsetid("", 18)]), backend="cpu")
+    for rows, other, is_new_plan in [(4, 4, True), (9, 9, False), (9, 1, True), (5, 1, False), (0, 0, True)]:
+        x, y = random((rows, 3)), random((other, 3), seed=1)
+        assert ("accept" in python_calls(net.run, {"x": x, "y": y})) == is_new_plan
+        np.testing.assert_array_equal(net.run({"x": x, "y": y})["z"], x + y)
+        np.testing.assert_array_equal(net.execute(net.upload({"x": x, "y": y}))["z"].numpy(), x + y)
+    for shapes in [((4, 3), (5, 3)), ((4, 2), (4, 2)), ((4, 3, 1), (4,))]:
+        with pytest.raises(dn.DualnetError):
+            net.run(dict(zip("xy", map(random, shapes), strict=True)))
+
+
 def test_a_plan_that_depends_on_a_fed_value_is_chosen_anew():
     inputs = [
         helper.make_tensor_value_info(*port)
