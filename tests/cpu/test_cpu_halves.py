@@ -98,4 +98,4 @@ def test_one_row_asks_ahead_for_every_line_that_it_reads(stored):
     tile = tile_of(target, F32, 2)._replace(rows=1)
     code = strip.assembly(F32, tile, True, 0, private_sink(F32, 64).form._replace(private=False), stored, target=target)
     loop = max(re.split(r"\n\tj|\n\.LBB", code), key=lambda block: block.count("vfmadd"))
-    assert loop.count("prefetch") * 64 == loop.count("vfmadd") * 8 * stored.itemsize
+    assert loop.count("prefetch") * 64 >= loop.count("vfmadd") * 8 * stored.itemsize > 0

@@ -113,6 +113,7 @@ CASES = {
     "conv_in_a_concatenation": Case(joined_convolutions, [random((1, 8, 4, 5))]),
     "dense": dense((3, 11, 136), 72),
     "dense_odd": dense((9, 13), 7),
+    "dense_few_rows": dense((3, 150), 13),
     "dense_one_row": dense((1, 150), 13),
     "matmul_batched": one(MatMul(), (2, 1, 9, 18), (3, 18, 10)),
     "matmul_transposed": Case(

@@ -10,6 +10,7 @@ from dualnet.ops.matmul import MatMul
 from dualnet.ops.pooling import Pool
 from dualnet.ops.reduction import ArgReduce, Normalize, Reduce, Softmax
 from dualnet_opencl.device import hopper
+from dualnet_opencl.device.target import Target
 from dualnet_opencl.driver.programs import Programs
 from dualnet_opencl.kernels import products
 from graphs import assert_close, compute, network, random
@@ -49,10 +50,17 @@ def test_other_variants(opencl_device, name, precision):
         assert kernel in [step.kernel for step in plan.steps]
 
 
-@pytest.mark.parametrize("name", ["conv", "max_pool", "depthwise", "dense_one_row"])
+@pytest.mark.parametrize("name", ["conv", "max_pool", "depthwise", "dense_one_row", "dense_few_rows"])
 def test_the_code_for_gpus(monkeypatch, name):
     as_a_gpu(monkeypatch)
     check(CASES[name])
+
+
+@pytest.mark.parametrize("name", ["dense_one_row", "dense_few_rows"])
+def test_few_rows_read_the_packing_of_tensor_cores_in_one_pass(monkeypatch, name):
+    as_a_gpu(monkeypatch)
+    monkeypatch.setattr(Target, "tensor_cores", True)
+    assert "fully_connected" in [step.kernel for step in check(CASES[name], precision="f32_f16").steps]
 
 
 def test_a_first_layer_in_halves_narrows_its_own_input(monkeypatch):

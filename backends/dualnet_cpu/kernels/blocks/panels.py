@@ -1,4 +1,4 @@
-"""How weights in blocks lie in memory: in the order in which a product reads them, so that they are one stream.
+"""How weights in blocks lie in memory: in the order in which a product reads them, so that each panel is a stream.
 
 A panel serves two vectors of a product's columns. For each block it holds their scales, any zero points, and then the
 codes, as vectors of the 32-bit words that the file has. Each lane is a column, so no sum ever crosses lanes.

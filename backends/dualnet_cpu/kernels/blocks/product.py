@@ -32,6 +32,7 @@ _FLOAT_HEIGHTS = {16: (4, 2, 1), 32: (10, 4, 1)}  # for each count of vector reg
 _ROWS_TOGETHER = 2
 _ROW_GRAIN, _MOST_ROWS = 20, 80  # of a block of rows: whole tiles, whose sums stay in L1
 _SUM_BYTES = 12 << 10
+_STREAMS = 8  # panels that are read side by side
 _STREAMING_ROWS = 3  # waiting for the weights takes as long as multiplying so many rows
 
 
@@ -73,7 +74,9 @@ def blocks_job(arguments: int, job: int, scratch: int) -> int:
             for row in range(room):
                 source, depth = p.x + (first + row) * p.row_stride, p.depth if row < rows else 0
                 call(p.stage, source, depth, Staged(records + row * p.record_bytes, room, p.steps))
-        count, column = min(stop - done, panels - panel, _SUM_BYTES // (4 * room * p.width)), panel * p.width
+        left, most = min(stop - done, panels - panel), min(_SUM_BYTES // (4 * room * p.width), _STREAMS)
+        calls = (left + most - 1) // most
+        count, column = (left + calls - 1) // calls, panel * p.width
         weights = p.weights + panel * p.panel_bytes
         call(p.multiply, Staged(records, room, p.steps), Panels(weights, count, p.panel_bytes, sums))
         call(p.finish, sums, room, Place(p.sink, 0, first, rows, column, min(count * p.width, p.columns - column)))
@@ -126,7 +129,8 @@ def _launches(machine: Machine, op: BlockMatMul, rounds: bool, task: Task) -> li
     block_rows = 1 if lone else min(round_up(in_cache + 1, _ROW_GRAIN), _MOST_ROWS)
     row_blocks = ceil_div(rows, block_rows)
     cycles = (rows + _STREAMING_ROWS) * len(weights) * steps * format.step / (2 if rounds else 1)
-    jobs = job_count(machine, cycles, row_blocks * len(weights))
+    most = min(machine.threads * ceil_div(len(weights), _STREAMS * machine.threads), len(weights))
+    jobs = job_count(machine, cycles, most if lone else row_blocks * len(weights))
     record = _Product(
         stage=stage_row.address(x.dtype, records),
         multiply=multiply,

@@ -31,6 +31,15 @@ class Panels(NamedTuple):
     sums: Word
 
 
+class _Columns(NamedTuple):
+    """One vector of a panel's columns, for one step."""
+
+    first: int
+    digits: list[list[Vec]]
+    scales: Vec
+    zeros: Vec
+
+
 def rounded_records(format: Format, target: Target) -> Records:
     zero = (1 << format.bits - 1) - _code_shift(format, target) if format.zero_type is None else None
     return Records(format.step, rounded=True, fields=8 // format.bits, zero=zero)
@@ -41,25 +50,29 @@ def _code_shift(format: Format, target: Target) -> int:
     return 128 * (format.bits == 8 and first_byte_type(target) == I8)
 
 
-def _cleared_panels(e: Emitter, format: Format, staged: Staged, panels: Panels) -> Iterator[tuple[Vec, Vec]]:
-    """Loop over the panels: each one's address, and its sums, which start at 0."""
-    sum_bytes = staged.rows * (4 * format.width)
-    for offset in e.range(0, panels.number * sum_bytes, 4 * format.width):
-        e.store(panels.sums + e.opaque(offset), e.constant(0, F32, format.width))  # opaque, or it becomes a call
-    for index in e.range(0, panels.number):
-        yield panels.address + index * panels.nbytes, panels.sums + index * sum_bytes
+def _clear_sums(e: Emitter, format: Format, staged: Staged, panels: Panels) -> None:
+    for index in e.range(0, panels.number * staged.rows):  # without `opaque` the loop would become a call
+        e.store(panels.sums + e.opaque(index) * (4 * format.width), e.constant(0, F32, format.width))
 
 
-def _steps(e: Emitter, format: Format, panel: Vec, nbytes: Vec, records: Vec, stride: Vec) -> Iterator[tuple[Vec, ...]]:
-    """Loop over a panel's steps: the addresses of each one's block, codes and records."""
-    record, count = e.variable(records), format.block // format.step
-    for block in e.range(panel, panel + nbytes, format.block_bytes):
-        for step in e.range(0, count):
-            codes = block + format.codes_at + step * format.step_bytes
-            for line in range(0, format.codes_at + format.step_bytes, CACHE_LINE):
-                e.prefetch(codes + STREAM_AHEAD + line)
-            yield block, codes, record.value
-            record.value += stride
+def _steps(
+    e: Emitter, format: Format, staged: Staged, panels: Panels, record_bytes: int
+) -> Iterator[tuple[Vec, Vec, Vec, Vec]]:
+    """Loop over each step of each panel: the addresses of its block, codes, first record and first sums.
+
+    The panels take turns, so each is a stream, which goes on in a panel of the next call.
+    """
+    records, near = e.variable(staged.address), e.min(panels.nbytes, STREAM_AHEAD)
+    for offset in e.range(0, panels.nbytes, format.block_bytes):
+        for step in e.range(0, format.block // format.step * format.step_bytes, format.step_bytes):
+            ahead = near + e.select(offset + step + near < panels.nbytes, 0, (panels.number - 1) * panels.nbytes)
+            for panel in e.range(0, panels.number):
+                block = panels.address + offset + panel * panels.nbytes
+                for line in range(0, format.codes_at + format.step_bytes, CACHE_LINE):
+                    e.prefetch(block + step + ahead + line)
+                sums = panels.sums + panel * staged.rows * (4 * format.width)
+                yield block, block + format.codes_at + step, records.value, sums
+            records.value += staged.rows * record_bytes
 
 
 @routine
@@ -73,35 +86,30 @@ def sum_bytes(e: Emitter, format: Format, together: int) -> None:
     records, lanes = rounded_records(format, e.target), format.lanes
     held = (VECTORS if e.target.registers > 16 else 1) * lanes
 
-    def add_row(
-        block: Vec, record: Vec, sums: Vec, weights: dict[int, list[list[Vec]]], heads: dict[int, tuple[Vec, Vec]]
-    ) -> None:
+    def add_row(record: Vec, sums: Vec, columns: list[_Columns]) -> None:
         fours = [e.load(record + at, I32).splat(lanes).view(I8) for at in range(0, format.step, 4)]
         size, offset = e.load(record + records.size_at, F32), record + records.offset_at
         start = e.constant(0, I32, lanes) if records.zero is None else e.load(offset, I32).splat(lanes)
         results = []
-        for column, digits in weights.items():
-            scales, zeros = heads[column]
+        for column, digits, scales, zeros in columns:
             total = _dot_digits(start, digits, fours, format.bits // len(digits)).cast(F32)
             total = e.fma(zeros, e.load(offset, F32), total) if records.zero is None else total
             results.append(e.fma(total, scales * size, e.load(sums + 4 * column, F32, lanes)))
-        for column, result in zip(weights, results, strict=True):
-            e.store(sums + 4 * column, result)
+        for vector, result in zip(columns, results, strict=True):
+            e.store(sums + 4 * vector.first, result)
 
-    for panel, sums in _cleared_panels(e, format, staged, panels):
-        for block, codes, first in _steps(
-            e, format, panel, panels.nbytes, staged.address, staged.rows * records.nbytes
-        ):
-            for start in range(0, format.width, held):
-                columns = range(start, start + held, lanes)
-                weights = {column: _digits(e, format, codes, column) for column in columns}
-                shift = _code_shift(format, e.target)
-                heads = {
-                    c: (format.scales(e, block, c, lanes), format.zeros(e, block, c, lanes) - shift) for c in columns
-                }
-                for rows in e.range(0, staged.rows, together):
-                    for row in (rows + index for index in range(together)):
-                        add_row(block, first + row * records.nbytes, sums + row * (4 * format.width), weights, heads)
+    _clear_sums(e, format, staged, panels)
+    for block, codes, first, sums in _steps(e, format, staged, panels, records.nbytes):
+        for start in range(0, format.width, held):
+            columns = [_unpacked(e, format, block, codes, column) for column in range(start, start + held, lanes)]
+            for rows in e.range(0, staged.rows, together):
+                for row in (rows + index for index in range(together)):
+                    add_row(first + row * records.nbytes, sums + row * (4 * format.width), columns)
+
+
+def _unpacked(e: Emitter, format: Format, block: Vec, codes: Vec, column: int) -> _Columns:
+    zeros = format.zeros(e, block, column, format.lanes) - _code_shift(format, e.target)
+    return _Columns(column, _digits(e, format, codes, column), format.scales(e, block, column, format.lanes), zeros)
 
 
 def _digits(e: Emitter, format: Format, codes: Vec, column: int) -> list[list[Vec]]:
@@ -134,9 +142,9 @@ def sum_floats(e: Emitter, format: Format, heights: tuple[int, ...]) -> None:
     lanes, record_bytes = format.lanes, Records(format.step).nbytes
     columns = range(0, format.width, lanes)
 
-    def add_tile(height: int, panel: Vec, records: Vec, sums: Vec) -> None:
+    def add_tile(height: int, staged: Staged, panels: Panels) -> None:
         chains = 2 if height == 1 else 1  # a lone row would wait for each of its sums in turn
-        for block, codes, first in _steps(e, format, panel, panels.nbytes, records, staged.rows * record_bytes):
+        for block, codes, first, sums in _steps(e, format, staged, panels, record_bytes):
             zeros = [format.zeros(e, block, column, lanes) for column in columns]
             totals = [[e.variable(e.constant(0, F32, lanes)) for _ in columns] for _ in range(height * chains)]
             for index in e.range(0, format.step // format.word_terms):
@@ -154,12 +162,13 @@ def sum_floats(e: Emitter, format: Format, heights: tuple[int, ...]) -> None:
                     place = sums + 4 * (row * format.width + column)
                     e.store(place, e.fma(sum(parts[1:], parts[0]), scales, e.load(place, F32, lanes)))
 
-    for panel, sums in _cleared_panels(e, format, staged, panels):
-        row = e.variable(0)
-        for height in heights:
-            for _ in e.while_(lambda: row.value + height <= staged.rows):  # noqa: B023
-                add_tile(height, panel, staged.address + row.value * record_bytes, sums + row.value * 4 * format.width)
-                row.value += height
+    _clear_sums(e, format, staged, panels)
+    row = e.variable(0)
+    for height in heights:
+        for _ in e.while_(lambda: row.value + height <= staged.rows):  # noqa: B023
+            from_row = staged._replace(address=staged.address + row.value * record_bytes)
+            add_tile(height, from_row, panels._replace(sums=panels.sums + row.value * 4 * format.width))
+            row.value += height
 
 
 def _centred(format: Format, word: Vec, term: int, zeros: Vec) -> Vec:

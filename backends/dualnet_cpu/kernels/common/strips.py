@@ -31,7 +31,8 @@ _TILES = {16: {1: (8, 0.7), 2: (6, 1.0), 3: (4, 0.97)}, 32: {1: (8, 0.55), 2: (8
 _UNROLL = 4
 _GROUP_TILES = 42  # whose unfinished sums wait on the stack; the last two may be the low tiles of a ragged end
 _LONE_PART_TERMS = 128  # a lone row reads its panel once, so its parts serve accuracy alone
-STREAM_AHEAD = 2048  # bytes: about what memory delivers to a core while one request is under way
+STREAM_AHEAD = 1536
+"""The bytes by which a stream of weights is fetched ahead. A core gets far more from memory in several streams."""
 
 
 class Tile(NamedTuple):
@@ -148,7 +149,7 @@ def strip(
     parts = e.max((depth + most_terms * 3 // 4) // most_terms, 1)
     part_terms = (depth + parts * unroll - 1) // (parts * unroll) * unroll
     # Where one group of tiles passes over the panel, the next parts of this panel come before the next panel.
-    if_near = e.min(panel.ahead, panel.address + (STREAM_AHEAD if lone else part_terms * row_bytes * 2))
+    if_near = e.min(panel.ahead, panel.address + part_terms * row_bytes * 2)
     ahead = e.select(panel.ahead.eq(panel.address + depth * row_bytes) & (rows <= group_rows), if_near, panel.ahead)
     fetched, fetch_step = e.variable(ahead), e.min(panel.ahead_bytes // e.max(chances, 1) + 1, CACHE_LINE)
 
@@ -162,11 +163,26 @@ def strip(
             for weight, total in zip(weights, row, strict=True):
                 total.value = e.settled(e.fma(factor, weight, total.value))
 
+    def add_quarters(starts: list[Vec], first: Vec, stop: Vec) -> None:
+        """Each of a lone row's sums takes a quarter of the panel, as a stream that goes on in the next panel."""
+        quarter = depth // unroll
+        near = e.min(quarter * row_bytes, STREAM_AHEAD)
+        for term in e.range(first, stop):
+            onward = e.select(term * row_bytes + near < quarter * row_bytes, 0, (depth - quarter) * row_bytes)
+            for index in range(unroll):
+                own = e.opaque(term) + index * quarter
+                for line in range(0, row_bytes, CACHE_LINE):
+                    e.prefetch(panel.address + own * row_bytes + (near + onward) + line)
+                add_term(starts, own, own, sums[index : index + 1])
+
     def multiply(table: Vec, start: Vec, stop: Vec, height: int) -> None:
         starts = [a + e.load(table + 8 * row) for row in range(height)]
         whole = stop - ((stop - start) & (unroll - 1))
         chains = [sums[index : index + 1] for index in range(unroll)] if lone else [sums] * unroll
-        for term in e.range(start, whole, unroll):
+        in_quarters = lone and streamed is not None
+        if in_quarters:
+            add_quarters(starts, start // unroll, whole // unroll)
+        for term in () if in_quarters else e.range(start, whole, unroll):
             for index in range(fetches):
                 e.prefetch(fetched.value + fetch_step * index)
             fetched.value += fetch_step * fetches

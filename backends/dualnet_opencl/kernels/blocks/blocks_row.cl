@@ -64,7 +64,7 @@ KERNEL(blocks_row) {
         }
     }
     shares[2 * share + vector] = HAS_SUMS(item) ? sums : 0;
-    add_shares(shares, GROUP);
+    add_shares(shares, GROUP, 1);
     column = panel * PANEL + 4 * item;
     if (item < 2 && column < n.columns) finish(total_of_shares(shares, GROUP, item), 0, row, column);
 }

@@ -19,7 +19,7 @@ from dualnet_opencl.kernels.registry import Variant, family
 _FEW_ROWS = 4
 
 
-@family(MatMul, fuses=True, priority=1)
+@family(MatMul, fuses=True, priority=3)
 def offer_fully_connected(node: Node, target: Target) -> Iterator[Variant]:
     left, weights = unfuse(node)[1]
     # A sequence stays with the tiles however short it is, so that a new length compiles nothing. A GPU that decodes
@@ -34,15 +34,16 @@ def _fully_connected(task: Task, target: Target) -> Iterator[Launch]:
     product = product_of(task, target)
     _, chunks, width, chunk = product.right.view.shape
     launch = Launch("fully_connected", target)
-    launch.define(CHUNK=chunk)
+    together = 1 if target.type == "cpu" or product.extent.rows == 1 else _FEW_ROWS
+    launch.define(CHUNK=chunk, ROWS=together)
     define_loads(launch)
     launch.read("left", *product.left, chunk)
     launch.read("right", *product.right, chunk)
     launch.result(product.result, product.result_groups, 1 if chunk == 8 else 4)
-    launch.sizes(columns=product.extent.columns, width=width, chunks=chunks)
-    launch.divisors(rows=product.extent.rows)
-    blocks = ceil_div(width, 8)
-    yield launch.over_groups(blocks * product.extent.rows, row_group(target, blocks, 8 * chunks))
+    launch.sizes(columns=product.extent.columns, rows=product.extent.rows, width=width, chunks=chunks)
+    blocks, row_blocks = ceil_div(width, 8), ceil_div(product.extent.rows, together)
+    launch.divisors(row_blocks=row_blocks)
+    yield launch.over_groups(blocks * row_blocks, row_group(target, blocks, 8 * chunks))
 
 
 @family(MatMul, fuses=True, priority=-1)

@@ -1,10 +1,11 @@
-// One row against packed weights, which are read once, so that their bandwidth sets the time. A group takes eight
+// ROWS rows against packed weights, which are read once, so that their bandwidth sets the time. A group takes eight
 // columns that lie side by side, and deals their chunks to SHARES running sums for each. A chunk is one load.
 
 #include "packing.cl"
 #include "shares.cl"
 
 #define SHARES (GROUP / 8)
+#define FINISHERS (CHUNK == 8 ? 8 : 2)  // for each row: shuffled columns are stored one by one
 
 #if CHUNK == 8
 typedef float8 Chunk;
@@ -15,26 +16,34 @@ INLINE float sum_of(Chunk v) { return (v.x + v.y) + (v.z + v.w); }
 #endif
 
 KERNEL(fully_connected) {
-    local float4 shares[GROUP / 4];
-    int item = get_local_id(0), block = get_group_id(0), row = peel(&block, n.rows);
+    local float4 shares[ROWS][GROUP / 4];
+    int item = get_local_id(0), block = get_group_id(0), top = ROWS * peel(&block, n.row_blocks);
     int place = min(8 * block + item % 8, n.width - 1);
-    float sum = 0;
+    float sums[ROWS];
+    UNROLL for (int row = 0; row < ROWS; row++) sums[row] = 0;
     for (int first = item / 8; first < n.chunks; first += SHARES * AT_ONCE) {
-        Chunk products[AT_ONCE];
-        UNROLL for (int i = 0; i < AT_ONCE; i++) {  // without a branch, so that all these loads are in flight at once
-            int chunk = min(first + SHARES * i, n.chunks - 1);
-            products[i] = left_load(0, row, chunk * CHUNK) * right_load(0, place, chunk, 0);
+        Chunk weights[AT_ONCE];
+        UNROLL for (int i = 0; i < AT_ONCE; i++)  // without a branch, so that all these loads are in flight at once
+            weights[i] = right_load(0, place, min(first + SHARES * i, n.chunks - 1), 0);
+        UNROLL for (int row = 0; row < ROWS; row++) {
+            if (row > 0 && top + row >= n.rows) continue;
+            UNROLL for (int i = 0; i < AT_ONCE; i++) {
+                int chunk = first + SHARES * i;
+                float part = sum_of(left_load(0, top + row, min(chunk, n.chunks - 1) * CHUNK) * weights[i]);
+                sums[row] += chunk < n.chunks ? part : 0;
+            }
         }
-        UNROLL for (int i = 0; i < AT_ONCE; i++) sum += first + SHARES * i < n.chunks ? sum_of(products[i]) : 0;
     }
-    ((local float *)shares)[item] = sum;
-    add_shares(shares, GROUP / 4);
+    UNROLL for (int row = 0; row < ROWS; row++) ((local float *)shares[row])[item] = sums[row];
+    add_shares(shares[0], GROUP / 4, ROWS);
+    int row = item / FINISHERS, own = item % FINISHERS;
+    if (row >= ROWS || top + row >= n.rows) return;
 #if CHUNK == 8
-    int column = shuffled(8 * block + item);
-    if (item < 8 && column < n.columns)
-        finish(lane_of(total_of_shares(shares, GROUP / 4, item / 4), item % 4), 0, row, column);
+    int column = shuffled(8 * block + own);
+    float total = lane_of(total_of_shares(shares[row], GROUP / 4, own / 4), own % 4);
 #else
-    int column = 8 * block + 4 * item;
-    if (item < 2 && column < n.columns) finish(total_of_shares(shares, GROUP / 4, item), 0, row, column);
+    int column = 8 * block + 4 * own;
+    float4 total = total_of_shares(shares[row], GROUP / 4, own);
 #endif
+    if (column < n.columns) finish(total, 0, top + row, column);
 }

@@ -2,11 +2,12 @@
 
 #define PARTIAL_TOTALS(count) min(count, 16)
 
-// All work-items call it, once they have stored their shares.
-INLINE void add_shares(local float4 *shares, int count) {
-    int item = get_local_id(0);
+// All work-items call it, once they have stored their shares of so many rows.
+INLINE void add_shares(local float4 *shares, int count, int rows) {
+    int item = get_local_id(0) % PARTIAL_TOTALS(count), row = get_local_id(0) / PARTIAL_TOTALS(count);
     sync_group();
-    if (item < PARTIAL_TOTALS(count)) {
+    if (row < rows) {
+        shares += row * count;
         float4 total = 0;
         GPU_UNROLL for (int i = 0; i < count; i += PARTIAL_TOTALS(count)) total += shares[item + i];
         shares[item] = total;
