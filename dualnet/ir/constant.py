@@ -25,7 +25,7 @@ class Constant:
     packed copy without computing them, and the unpacked form is never kept.
     """
 
-    __slots__ = ("_pending_steps", "_source", "dtype", "key", "shape")
+    __slots__ = ("_pending_steps", "_source", "dtype", "key", "origin", "shape")
 
     def __init__(
         self,
@@ -37,6 +37,8 @@ class Constant:
         self.shape, self.dtype, self._source = shape, dtype, source
         self.key = key or uuid.uuid4().bytes
         self._pending_steps = 0
+        self.origin: tuple[Any, Sequence[Constant]] | None = None
+        """The op and the inputs that it was folded from, if that is kept: see `Op.shows_when_folded`."""
 
     @classmethod
     def stored(cls, array: np.ndarray) -> Constant:

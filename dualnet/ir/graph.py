@@ -70,6 +70,8 @@ class Op:
     """True where each result is a copy of an input element."""
     takes_halves: ClassVar[bool] = True
     """False where the half precisions must hand it float32 tensors, and leave its results float32."""
+    shows_when_folded: ClassVar[bool] = False
+    """True where passes must see the op even on constants. Its result and all moves of that get a `Constant.origin`."""
 
     def infer(self, *inputs: Any, **unused: Any) -> Type | list[Type]:
         """The type of each output. Raises `ModelError` if the inputs do not fit."""

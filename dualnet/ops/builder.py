@@ -80,7 +80,10 @@ class Builder:
         if all(value.constant or value.table is not None for value in inputs):
             constants = [value.constant for value in inputs if value.constant is not None]
             if len(constants) == len(inputs) and not is_free(op):
-                return self._fold(pinned(op), constants, pinned(types))
+                results = self._fold(pinned(op), constants, pinned(types))
+                if (op.shows_when_folded or (op.moves_data and constants[0].origin)) and results[0].constant:
+                    results[0].constant.origin = op, constants
+                return results
             if all(map(is_small, inputs)) and all(map(is_small, types)):
                 return self.follow(op, inputs, types)
             if len(constants) == len(inputs):  # such as a slice of free length, which kernels must not take for weights

@@ -93,7 +93,12 @@ def _dot_widened(total: Vec, a: Vec, b: Vec) -> Vec:
             total = _dot_words(total, x, y)
         return total
     word = U16 if a.dtype == b.dtype == U8 else I16  # holds any one product
-    return total + _neighbours_added(_neighbours_added((a.cast(word) * b.cast(word)).cast(I32)))
+    products = a.cast(word) * b.cast(word)
+    if total.e.target.is_arm and total.lanes == 4:
+        name = f"llvm.aarch64.neon.{'s' if word == I16 else 'u'}addlp.v4i32.v8i16"
+        low, high = (total.e.call(name, total, _half(products, index)) for index in (0, 1))
+        return total + _neighbours_added(low.shuffle(range(8), high))
+    return total + _neighbours_added(_neighbours_added(products.cast(I32)))
 
 
 def _even_and_odd(x: Vec) -> tuple[Vec, Vec]:
@@ -102,4 +107,6 @@ def _even_and_odd(x: Vec) -> tuple[Vec, Vec]:
 
 
 def _neighbours_added(x: Vec) -> Vec:
+    if x.e.target.is_arm and x.lanes == 8:  # LLVM does not find this instruction by itself
+        return x.e.call("llvm.aarch64.neon.addp.v4i32", _half(x, 0), _half(x, 0), _half(x, 1))
     return x.shuffle(range(0, x.lanes, 2)) + x.shuffle(range(1, x.lanes, 2))

@@ -175,18 +175,23 @@ class Emitter(Arithmetic):
             for lane in builtins.range(raw.lanes):
                 self.store(address + stride * lane, raw.lane(lane), mask=None if mask is None else mask.lane(lane))
         elif mask is None:
-            self.builder.store(raw.ir, self._pointer(address), align=1)
+            self.builder.store(raw.ir, self.pointer(address), align=1)
         elif raw.lanes == 1:
             with self.when(mask):
                 self.store(address, raw)
         elif isinstance(mask, _Prefix) and self.target.vector_bytes < 64:
             self._store_in_pieces(address, raw, mask.count)
         else:
-            self.call(f"llvm.masked.store.{raw.suffix}.p0", None, raw, self._pointer(address), _int32(1), mask)
+            self.call(f"llvm.masked.store.{raw.suffix}.p0", None, raw, self.pointer(address), _int32(1), mask)
+
+    def call_routine(self, address: Vec, *arguments: Vec) -> None:
+        word = llvm_type(I64)
+        function = self.builder.inttoptr(address.ir, ir.FunctionType(word, [word] * len(arguments)).as_pointer())
+        self.builder.call(function, [argument.ir for argument in arguments])
 
     def prefetch(self, address: Vec, level: int = 2, to_write: bool = False) -> None:
         """Start to fetch a line into that level of cache. Any address is safe."""
-        self.call("llvm.prefetch.p0", None, self._pointer(address), *map(_int32, (int(to_write), 4 - level, 1)))
+        self.call("llvm.prefetch.p0", None, self.pointer(address), *map(_int32, (int(to_write), 4 - level, 1)))
 
     def _store_in_pieces(self, address: Vec, value: Vec, count: Vec) -> None:
         """Before AVX-512, a masked store is missing or takes far longer than a store for each bit of the count."""
@@ -197,14 +202,14 @@ class Emitter(Arithmetic):
                 offset = (count & -2 * piece) * size
                 self.store(address + offset, self._load_raw(spilled + offset, value.dtype, piece, None))
 
-    def _pointer(self, address: Vec) -> Any:
+    def pointer(self, address: Vec) -> Any:
         return self.builder.inttoptr(address.ir, _POINTER)
 
     def _load_raw(self, address: Vec, dtype: np.dtype, lanes: int, mask: Vec | None) -> Vec:
         zeros = self.constant(0, dtype, lanes)
         if mask is None or lanes == 1:
-            return zeros.like(self.builder.load(self._pointer(address), align=1, typ=zeros.ir.type))
-        return self.call(f"llvm.masked.load.{zeros.suffix}.p0", zeros, self._pointer(address), _int32(1), mask, zeros)
+            return zeros.like(self.builder.load(self.pointer(address), align=1, typ=zeros.ir.type))
+        return self.call(f"llvm.masked.load.{zeros.suffix}.p0", zeros, self.pointer(address), _int32(1), mask, zeros)
 
 
 def _stored(dtype: np.dtype) -> np.dtype:

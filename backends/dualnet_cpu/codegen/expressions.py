@@ -10,9 +10,11 @@ import operator
 from collections.abc import Callable, Sequence
 
 from dualnet.ir.expr import F32, Expr
+from dualnet.ops.quantization import rounded_byte
 from dualnet_cpu.codegen import functions
 from dualnet_cpu.codegen.emitter import Emitter
 from dualnet_cpu.codegen.halves import narrow, widen
+from dualnet_cpu.codegen.rounding import has_packs, nearest_byte
 from dualnet_cpu.codegen.vectors import Vec
 
 
@@ -93,6 +95,8 @@ def render(e: Emitter, expr: Expr, operands: Sequence[Vec], literals: Sequence[V
         elif op == "literal":
             literal = literals[int(index)]
             value = literal if isinstance(literal, Vec) else e.constant(literal, dtype)
+        elif (found := rounded_byte(expr, len(values))) and has_packs(values[found[0]]):
+            value = nearest_byte(values[found[0]], values[found[1]])
         elif op == "cast":
             value = arguments[0].cast(dtype)
         elif op in ("min", "max") and any(numbers):  # only one side can be NaN, which one instruction keeps

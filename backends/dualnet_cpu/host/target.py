@@ -69,6 +69,10 @@ class Target:
         return self.triple.startswith("x86_64")
 
     @property
+    def is_arm(self) -> bool:
+        return self.triple.startswith(("aarch64", "arm64"))
+
+    @property
     def streamed_bytes(self) -> float:
         """Roughly how many bytes a cycle one core gets from beyond its own caches. On a mesh of Xeons, few."""
         return 3 if self.vector_bytes == 64 and not self.cpu.startswith("znver") else 6
@@ -79,14 +83,16 @@ class Target:
     def code_generator(self) -> llvm.TargetMachine:
         target = llvm.Target.from_triple(self.triple)
         reloc = "static" if self.is_x86 else "default"  # with the large code model: sections may land far apart
-        return target.create_target_machine(self.cpu, self.features, 2, reloc, "jitdefault", jit=True)
+        tuning = ["+fast-dpwssd"] * (self.is_x86 and self.dots_bytes)  # else LLVM takes `vpdpwssd` apart
+        features = ",".join(filter(None, [self.features, *tuning]))
+        return target.create_target_machine(self.cpu, features, 2, reloc, "jitdefault", jit=True)
 
 
 def probe_target(triple: str, cpu: str, features: str = "") -> Target:
     """LLVM does not list the features of a named CPU, so compile a little and look at the instructions."""
     bare = Target(triple, cpu, features)
     code = bare.code_generator().emit_assembly(llvm.parse_assembly(_PROBE, llvm.create_context()))
-    if triple.startswith(("aarch64", "arm64")):
+    if bare.is_arm:
         return Target(triple, cpu, features, 16, 32, converts_halves=True, counts_bits=True, dots_bytes="sdot" in code)
     width = 64 if "%zmm" in code else 32 if "%ymm" in code else 16
     registers = 32 if width == 64 else 16
