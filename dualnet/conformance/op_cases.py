@@ -14,13 +14,16 @@ from dualnet.ops.blocks import BlockGather, BlockMatMul, OnBlocks
 from dualnet.ops.builder import Builder
 from dualnet.ops.fourier import Fourier, ShortTimeFourier
 from dualnet.ops.indexing import FlatIndex, GatherElements
+from dualnet.ops.integer import IntegerConv, IntegerLayer, IntegerMatMul, integer_layer
 from dualnet.ops.ordering import Cumulative, TopK
+from dualnet.ops.quantization import Dequantize, Extremes, Lookup, Quantize
 from dualnet.ops.roi_align import RoiAlign
 from dualnet.ops.sampling import Sample as Sampling
 from dualnet.ops.scatter import Scatter
 from dualnet.ops.selection import Positions, Tally
 from dualnet.ops.suppression import Suppress
 from dualnet.ops.tied import GatherWeights
+from dualnet.ops.window import Window
 
 _TIES = (np.nan, 1, -0.0, np.inf, 0, 1, -np.inf, -1, np.nan, 0.5, 1, -2, 0)
 _HUGE = np.array([1 << 62, -(1 << 62), (1 << 62) + 1, 0, -1, 1 << 32, 1 << 62])
@@ -154,5 +157,39 @@ def _packed_weights() -> Iterator[Case]:
         yield _case(GatherWeights(axis), f"axis_{axis}", fixed(21, 37), _indices(21, 2, 3))
 
 
-_FAMILIES = (_ordering, _positions, _suppression, _indexing, _sampling, _fourier, _packed_weights)
+def _integers() -> Iterator[Case]:
+    def codes(*shape: int, dtype: str = "u8", constant: bool = False) -> Sample:
+        return fed(*shape, dtype=dtype, between=(-128.9, 128) if dtype == "i8" else (0, 256), constant=constant)
+
+    def layer(op: Op, label: str, x: Sample, weights: Sample, zeros: Sample | None = None) -> Case:
+        zeros = zeros or fixed(1, dtype="i8", values=0)
+
+        def lower(b: Builder, *inputs: Value) -> list[Value]:
+            assert isinstance(op, IntegerLayer)
+            return [integer_layer(b, op, *inputs)]
+
+        inputs = [x, weights, codes(1, dtype=x.layout.dtype), zeros]
+        return Case(type(op).__name__, label, {"inputs": inputs}, True, lower)
+
+    weights, window = partial(codes, dtype="i8", constant=True), Window((3, 3), (2, 1), (1, 1), (1, 1), (1, 0))
+    yield layer(IntegerConv(window), "3x3", codes(2, 17, 6, 7), weights(21, 17, 3, 3))
+    yield layer(IntegerConv(window, 19), "depthwise", codes(1, 19, 5, 11, dtype="i8"), weights(19, 1, 3, 3))
+    unsigned = weights(10, 3, 3, 3, dtype="u8"), weights(10, dtype="u8")
+    yield layer(IntegerConv(window, 2), "zero_points", codes(1, 6, 5, 5), *unsigned)
+    yield layer(IntegerMatMul(), "weights", codes(7, 70), weights(70, 37))
+    yield layer(
+        IntegerMatMul(), "saturating", fed(3, 64, dtype="u8", values=255), fixed(64, 9, dtype="i8", values=-128)
+    )
+    yield layer(IntegerMatMul(), "activations", codes(2, 5, 9, dtype="i8"), codes(2, 9, 11), codes(1))
+
+    ties, scale = (*np.arange(-9, 9) / 4, 63.75, -64.25, 1e10, -np.inf, np.nan), fixed(1, values=0.5)
+    for dtype in ("u8", "i8"):
+        yield _case(Quantize(), dtype, fed(3, 37, values=ties), scale, codes(3, 1, dtype=dtype, constant=True))
+        yield _case(Dequantize(), dtype, codes(3, 37, dtype=dtype), fixed(37), codes(1, dtype=dtype))
+    yield _case(Lookup(), "i8", codes(3, 101, dtype="i8"), codes(256, constant=True))
+    yield _case(Extremes(), "positive", fed(5, 77, between=(1, 2)))
+    yield _case(Extremes(), "nan", fed(5, 77, values=_TIES))
+
+
+_FAMILIES = (_ordering, _positions, _suppression, _indexing, _sampling, _fourier, _packed_weights, _integers)
 OP_CASES: tuple[Case, ...] = tuple(case for family in _FAMILIES for case in family())

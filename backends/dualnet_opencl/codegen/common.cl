@@ -118,6 +118,22 @@ INLINE float greatest_float(float a, float b) { return GREATEST(a, b); }
 INLINE float least_float(float a, float b) { return LEAST(a, b); }
 #endif
 
+// A product that no compiler merges into a sum, so that quantised layers give the CPU's very bits.
+INLINE float rounded_product(float a, float b) {
+#if PTX
+    asm("mul.rn.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+    return a;
+#else
+#pragma OPENCL FP_CONTRACT OFF
+    return a * b;
+#endif
+}
+
+// rint(steps) + zero, saturated, with no slow conversions: beside 1.5 * 2^23 a float's last bits count whole numbers.
+INLINE uchar nearest_byte(float steps, uchar zero) {
+    return as_uint(fmin(fmax(steps, -(float)zero), 255 - (float)zero) + 0x1.8p23f) + zero;
+}
+
 #ifdef cl_khr_fp64
 INLINE double greatest_double(double a, double b) { return GREATEST(a, b); }
 INLINE double least_double(double a, double b) { return LEAST(a, b); }

@@ -7,6 +7,7 @@ from functools import lru_cache
 import numpy as np
 
 from dualnet.ir.expr import BOOL, F32, Expr, Instruction, compute_dtype
+from dualnet.ops.quantization import rounded_byte
 
 _INTEGERS = {1: "char", 2: "short", 4: "int", 8: "long"}
 _FLOATS = {2: "half", 4: "float", 8: "double"}
@@ -98,6 +99,7 @@ def render(structure: Expr, operand_types: tuple[np.dtype, ...], may_be_quick: b
     `may_be_quick` says that the result is stored as a half on NVIDIA. Nothing is quick before a jump, such as a floor.
     """
     quick = may_be_quick and _SMOOTH.issuperset(structure.ops) and structure.dtype == F32
+    has_codes = any(step.dtype.kind in "iu" for step in structure.instructions)
     lines, word = [], 0
     for position, step in enumerate(structure.instructions):
         kind = c_type(step.dtype)
@@ -108,6 +110,10 @@ def render(structure: Expr, operand_types: tuple[np.dtype, ...], may_be_quick: b
             bits = f"upsample(n.literal{word + 1}, n.literal{word})" if wide else f"n.literal{word}"
             text = f"as_{kind}({bits})" if step.dtype.kind == "f" else bits
             word += 1 + wide
+        elif found := rounded_byte(structure, position):
+            text = "nearest_byte(t{}, t{})".format(*found)
+        elif has_codes and step[:2] == ("mul", F32):
+            text = "rounded_product(t{}, t{})".format(*step.args)
         elif quick and step.op in _QUICK:
             text = _QUICK[step.op].format(*(f"t{index}" for index in step.args))
         else:

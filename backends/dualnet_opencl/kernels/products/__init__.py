@@ -15,7 +15,7 @@ import numpy as np
 
 from dualnet.backend.strides import CHANNELS_LAST, Arrangement, View
 from dualnet.ir.constant import Constant
-from dualnet.ir.expr import F16, F32
+from dualnet.ir.expr import F16, F32, I32
 from dualnet.ir.graph import Node, Shape, Value
 from dualnet.ops.convolution import Conv
 from dualnet.ops.elementwise import unfuse
@@ -57,6 +57,8 @@ class Product:
     image: Shape = ()
     positions: Shape = ()
     """The sizes of the images that the window reads and writes."""
+    codes: str = ""
+    """For an integer layer, its left matrix's type as PTX names it."""
 
 
 def multiplies_floats(node: Node) -> bool:
@@ -179,6 +181,8 @@ def launch_tiles(
     parts = ceil_div(extent.depth, part_depth)
     row_tiles, column_tiles = ceil_div(extent.rows, tile_m), ceil_div(extent.columns, tile_n)
     launch.define(TILE_M=tile_m, TILE_N=tile_n, TILE_K=tile_k, CHUNK=product.chunk, WINDOWED=bool(product.window))
+    of_integers = {"CODES": f'"{product.codes}"'} if product.codes else {}
+    launch.define(**of_integers)
     launch.sizes(rows=extent.rows, columns=extent.columns, depth=extent.depth, part_depth=part_depth)
     launch.divisors(row_tiles=row_tiles, column_tiles=column_tiles, batch=extent.batch)
     launch.read("left", *product.left, lanes)
@@ -191,10 +195,11 @@ def launch_tiles(
         launch.result(product.result, product.result_groups, lanes)
         yield launch
         return
-    sums = temporary((parts, extent.batch, extent.rows, round_up(extent.columns, lanes)), F32)
+    sums = temporary((parts, extent.batch, extent.rows, round_up(extent.columns, lanes)), I32 if product.codes else F32)
     launch.result(Result(sums), [(0, 1), (2,), (3,)], lanes)
     yield launch
     adding = Launch("add_parts", launch.target)
+    adding.define(**of_integers)
     adding.read("sums", sums, [(0,), (1,), (2,), (3,)], 4)
     adding.result(product.result, product.result_groups, 4)
     adding.sizes(parts=parts)

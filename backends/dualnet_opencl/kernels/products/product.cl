@@ -1,6 +1,7 @@
 // What the tiled products share: a work-group's tile, and where the left matrix lies under a window.
 
 #include "packing.cl"
+#include "sums.cl"
 
 typedef struct {
     int batch, row, column;

@@ -10,6 +10,9 @@
 #define WARPS_M (TILE_M / WARP_M)
 #define WARPS_N (TILE_N / WARP_N)
 #define STEPS (TILE_K / 16 / SLICES)
+#ifndef MULTIPLY
+#define MULTIPLY multiply_matrices
+#endif
 
 typedef struct {
     uint4 a[WARP_M / 16], b[WARP_N / 16];
@@ -25,7 +28,7 @@ INLINE void load_fragments(Fragments *to, uint slab, uint row, uint column, uint
 }
 
 KERNEL(product_mma) {
-    local float4 memory[STAGES * SLAB_BYTES / 16] __attribute__((aligned(128)));
+    local sum4 memory[STAGES * SLAB_BYTES / 16] __attribute__((aligned(128)));
     uint item = get_local_id(0), lane = item % 32, warp = item / 32, base = shared_address(memory);
     int column = warp % WARPS_N * WARP_N, row = warp / WARPS_N % WARPS_M * WARP_M;
     int slice = SLICES > 1 ? warp / (WARPS_M * WARPS_N) : 0;
@@ -34,7 +37,7 @@ KERNEL(product_mma) {
 
     UNROLL for (int stage = 0; stage < STAGES - 1; stage++)
         request_slab(ARGUMENTS, &feeder, tile, tile.first_k + stage * TILE_K, base + stage * SLAB_BYTES);
-    float4 sums[WARP_M / 16][WARP_N / 8];
+    sum4 sums[WARP_M / 16][WARP_N / 8];
     UNROLL for (int i = 0; i < WARP_M / 16; i++) UNROLL for (int j = 0; j < WARP_N / 8; j++) sums[i][j] = 0;
     await_all_copies_but(STAGES - 2);
     sync_group();
@@ -55,7 +58,7 @@ KERNEL(product_mma) {
             }
             load_fragments(&next, reading, row, column, slice * STEPS + (step + 1) % STEPS);
             UNROLL for (int i = 0; i < WARP_M / 16; i++) UNROLL for (int j = 0; j < WARP_N / 8; j++)
-                sums[i][j] = multiply_matrices(now.a[i], j % 2 ? now.b[j / 2].hi : now.b[j / 2].lo, sums[i][j]);
+                sums[i][j] = MULTIPLY(now.a[i], j % 2 ? now.b[j / 2].hi : now.b[j / 2].lo, sums[i][j]);
         }
     }
 

@@ -29,7 +29,7 @@
 #define LOADS_RIGHT(i) (TILE_N * TILE_K / 4 % GROUP == 0 || item + (i) * GROUP < TILE_N * TILE_K / 4)
 
 typedef struct {
-    float4 lefts[LEFT_LOADS], rights[RIGHT_LOADS];
+    sum4 lefts[LEFT_LOADS], rights[RIGHT_LOADS];
 } Share;
 
 // Rows and columns past the end repeat the last ones. Past the end of k all is zero.
@@ -55,24 +55,24 @@ INLINE void fetch(PARAMETERS, Share *share, Tile tile, const Row *rows, int k) {
     }
 }
 
-INLINE void scatter(float4 value, local float *to, int step) {
+INLINE void scatter(sum4 value, local sum *to, int step) {
     to[0] = value.x, to[step] = value.y, to[2 * step] = value.z, to[3 * step] = value.w;
 }
 
-INLINE void deposit(const Share *share, local float *left_slab, local float *right_slab) {
+INLINE void deposit(const Share *share, local sum *left_slab, local sum *right_slab) {
     int item = get_local_id(0);
     GPU_UNROLL for (int i = 0; i < LEFT_LOADS; i++)
         if (LOADS_LEFT(i)) scatter(share->lefts[i], left_slab + LEFT_K * LEFT_PITCH + LEFT_ROW(i), LEFT_PITCH);
     GPU_UNROLL for (int i = 0; i < RIGHT_LOADS; i++) {
         if (!LOADS_RIGHT(i)) continue;
-        local float *to = right_slab + RIGHT_K(i) * RIGHT_PITCH + RIGHT_COLUMN(i);
-        if (RIGHT_BY_ROWS) *(local float4 *)to = share->rights[i];
+        local sum *to = right_slab + RIGHT_K(i) * RIGHT_PITCH + RIGHT_COLUMN(i);
+        if (RIGHT_BY_ROWS) *(local sum4 *)to = share->rights[i];
         else scatter(share->rights[i], to, RIGHT_PITCH);
     }
 }
 
 KERNEL(product_tiled) {
-    local float4 left_slabs[2][TILE_K * LEFT_PITCH / 4], right_slabs[2][TILE_K * RIGHT_PITCH / 4];
+    local sum4 left_slabs[2][TILE_K * LEFT_PITCH / 4], right_slabs[2][TILE_K * RIGHT_PITCH / 4];
     int item = get_local_id(0);
     Tile tile = my_tile(n);
     // Thirty-two neighbours form a patch of 4 x 8, the shape that reads the least local memory.
@@ -80,7 +80,7 @@ KERNEL(product_tiled) {
 
     Row rows[LEFT_LOADS];
     GPU_UNROLL for (int i = 0; i < LEFT_LOADS; i++) rows[i] = row_at(n, min(tile.row + LEFT_ROW(i), n.rows - 1));
-    float4 sums[ITEM_M][ITEM_N / 4];
+    sum4 sums[ITEM_M][ITEM_N / 4];
     UNROLL for (int i = 0; i < ITEM_M; i++) UNROLL for (int j = 0; j < ITEM_N / 4; j++) sums[i][j] = 0;
 
     Share share;
@@ -88,15 +88,15 @@ KERNEL(product_tiled) {
     int slab = 0;
     for (int k = tile.first_k; k < tile.end_k; k += TILE_K, slab ^= 1) {
         if (!GPU) fetch(ARGUMENTS, &share, tile, rows, k);
-        deposit(&share, (local float *)left_slabs[slab], (local float *)right_slabs[slab]);
+        deposit(&share, (local sum *)left_slabs[slab], (local sum *)right_slabs[slab]);
         sync_group();
         if (GPU) fetch(ARGUMENTS, &share, tile, rows, k + TILE_K);
         GPU_UNROLL for (int step = 0; step < TILE_K; step++) {
-            float4 b[ITEM_N / 4];
+            sum4 b[ITEM_N / 4];
             UNROLL for (int j = 0; j < ITEM_N / 4; j++)
                 b[j] = right_slabs[slab][step * RIGHT_PITCH / 4 + j * ITEMS_N + across];
             UNROLL for (int i = 0; i < ITEM_M; i += 4) {
-                float4 a = left_slabs[slab][step * LEFT_PITCH / 4 + i / 4 * ITEMS_M + down];
+                sum4 a = left_slabs[slab][step * LEFT_PITCH / 4 + i / 4 * ITEMS_M + down];
                 UNROLL for (int j = 0; j < ITEM_N / 4; j++) {
                     sums[i][j] += a.x * b[j];
                     sums[i + 1][j] += a.y * b[j];

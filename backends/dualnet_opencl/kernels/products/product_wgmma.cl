@@ -27,7 +27,7 @@ KERNEL(product_wgmma) {
 
     UNROLL for (int stage = 0; stage < AHEAD; stage++)
         request_slab(ARGUMENTS, &feeder, tile, tile.first_k + stage * TILE_K, base + stage * SLAB_BYTES);
-    float sums[TILE_N / 2];
+    sum sums[TILE_N / 2];
     UNROLL for (int i = 0; i < TILE_N / 2; i++) sums[i] = 0;
 
     uint reading = base, writing = base + AHEAD * SLAB_BYTES, last = base + (STAGES - 1) * SLAB_BYTES;
@@ -48,13 +48,13 @@ KERNEL(product_wgmma) {
         asm volatile(HOPPER "wgmma.wait_group.sync.aligned " DIGITS(OVERLAP) ";\n" ::: "memory");
     }
     asm volatile(HOPPER "wgmma.wait_group.sync.aligned 0;\n" ::: "memory");
-    UNROLL for (int i = 0; i < TILE_N / 2; i++) asm volatile("" : "+f"(sums[i]));  // no reading them before the wait
+    UNROLL for (int i = 0; i < TILE_N / 2; i++) asm volatile("" : SUM_REGISTER(sums[i]));  // no reading them before the wait
 
     UNROLL for (int j = 0; j < TILE_N / 32; j++) {
-        float4 patch[4];
+        sum4 patch[4];
         UNROLL for (int i = 0; i < 4; i++) {
-            const float *four = sums + 16 * j + 4 * i;
-            patch[i] = (float4)(four[0], four[1], four[2], four[3]);
+            const sum *four = sums + 16 * j + 4 * i;
+            patch[i] = (sum4)(four[0], four[1], four[2], four[3]);
         }
         finish_patch(ARGUMENTS, tile, 16 * warp + lane / 4, 32 * j + lane % 4 * 8, patch);
     }

@@ -53,9 +53,14 @@ INLINE void request_slab(PARAMETERS, const Feeder *feeder, Tile tile, int k, uin
         Row origin = {0, 0, 0};
         int offset = WINDOWED ? LEFT(left_at, 0, origin, tap) : my_k;
         int bytes = my_k >= tile.end_k ? 0 : FOLDED ? min(16, 2 * (n.left_extent - tap.channel)) : 16;
-        UNROLL for (int i = 0; i < LEFT_COPIES; i++)
-            COPY_LEFT(slab + LEFT_SLOT((item + i * GROUP) / CHUNKS, item % CHUNKS), feeder->starts[i] + offset,
-                       IN_IMAGE(feeder->rows[i], tap) ? bytes : 0);
+        UNROLL for (int i = 0; i < LEFT_COPIES; i++) {
+            uint slot = slab + LEFT_SLOT((item + i * GROUP) / CHUNKS, item % CHUNKS);
+#ifdef margin  // a chunk of what lies around the image, if that is not zeros
+            COPY_LEFT(slot, IN_IMAGE(feeder->rows[i], tap) ? feeder->starts[i] + offset : margin, bytes);
+#else
+            COPY_LEFT(slot, feeder->starts[i] + offset, IN_IMAGE(feeder->rows[i], tap) ? bytes : 0);
+#endif
+        }
         UNROLL for (int i = 0; i < RIGHT_COPIES; i++) {
             int chunk = item / TILE_N + i * (GROUP / TILE_N);
             copy_async(slab + RIGHT_SLOT(item % TILE_N, chunk), feeder->column + right_at(0, 0, (uint)k / 8 + chunk, 0),
@@ -66,10 +71,10 @@ INLINE void request_slab(PARAMETERS, const Feeder *feeder, Tile tile, int k, uin
 }
 
 // Stores the four results of the matrix instruction at `sums`: eight columns of one row, and of the row eight below.
-INLINE void finish_patch(PARAMETERS, Tile tile, int row, int column, const float4 *sums) {
+INLINE void finish_patch(PARAMETERS, Tile tile, int row, int column, const sum4 *sums) {
     column = min(tile.column + column, LAST_EIGHT_COLUMNS);
-    float8 upper = (float8)(sums[0].lo, sums[1].lo, sums[2].lo, sums[3].lo);
-    float8 lower = (float8)(sums[0].hi, sums[1].hi, sums[2].hi, sums[3].hi);
+    sum8 upper = (sum8)(sums[0].lo, sums[1].lo, sums[2].lo, sums[3].lo);
+    sum8 lower = (sum8)(sums[0].hi, sums[1].hi, sums[2].hi, sums[3].hi);
     finish(upper, tile.plane, min(tile.row + row, n.rows - 1), column);
     finish(lower, tile.plane, min(tile.row + row + 8, n.rows - 1), column);
 }

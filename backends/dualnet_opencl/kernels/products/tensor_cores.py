@@ -13,6 +13,7 @@ from dualnet.ops.elementwise import unfuse
 from dualnet.ops.matmul import MatMul
 from dualnet.ops.window import is_planar
 from dualnet.schedule import Task
+from dualnet_opencl.codegen import sources
 from dualnet_opencl.codegen.launch import Launch, moves_as_vectors
 from dualnet_opencl.device import hopper
 from dualnet_opencl.device.target import Target
@@ -31,8 +32,8 @@ class WarpTile(Tile):
     def name(self, prefix: str, parts: int) -> str:
         return super().name(f"{prefix}_mma", parts)
 
-    def launch(self, target: Target) -> Launch:
-        launch, (warp_m, warp_n) = Launch("product_mma", target), self.warp
+    def launch(self, target: Target, codes: str = "") -> Launch:
+        launch, (warp_m, warp_n) = Launch("product_mma", target, sources.read("byte_mma") if codes else ""), self.warp
         launch.define(WARP_M=warp_m, WARP_N=warp_n, SLICES=self.threads * warp_m * warp_n // (32 * self.m * self.n))
         return launch
 
@@ -48,8 +49,8 @@ class HopperTile(Tile):
     def name(self, prefix: str, parts: int) -> str:
         return super().name(f"{prefix}_wgmma{self.stages}", parts)
 
-    def launch(self, target: Target) -> Launch:
-        launch = Launch("product_wgmma", target, _multiply_slabs(self.n))
+    def launch(self, target: Target, codes: str = "") -> Launch:
+        launch = Launch("product_wgmma", target, _multiply_slabs(self.n, codes))
         local_bytes = 2 * self.stages * self.k * (self.m + self.n)
         launch.define(HOPPER=f'"{hopper.MARK}"', LOCAL_BYTES=local_bytes, OVERLAP=self.overlap)
         if self.threads >= 256 and self.n <= 128:
@@ -80,6 +81,10 @@ _HOPPER_TILES = (
 )
 
 
+def tiles_of(target: Target) -> tuple[WarpTile | HopperTile, ...]:
+    return _WARP_TILES + (_HOPPER_TILES if target.warpgroups else ())
+
+
 @family(Conv, fuses=True, accepts=is_planar, priority=2)
 @family(MatMul, fuses=True, priority=2)
 def offer(node: Node, target: Target) -> Iterator[Variant]:
@@ -87,9 +92,8 @@ def offer(node: Node, target: Target) -> Iterator[Variant]:
     if not target.tensor_cores or not suits_tiles(node) or not weights.constant or weights.dtype != F16:
         return
     if (x.dtype == F16 or staging.can_fold(node, target)) and (isinstance(op, Conv) or weights.rank == 2):
-        tiles: tuple[WarpTile | HopperTile, ...] = _WARP_TILES + (_HOPPER_TILES if target.warpgroups else ())
         wishes, prefix = demands(node, target), type(op).__name__.lower()
-        for tile, parts in ranked(tiles, extent_of(node), target.compute_units):
+        for tile, parts in ranked(tiles_of(target), extent_of(node), target.compute_units):
             yield Variant(name=tile.name(prefix, parts), emit=partial(_emit, tile, parts), **wishes)
 
 
@@ -105,13 +109,14 @@ def _emit(tile: WarpTile | HopperTile, parts: int, task: Task, target: Target) -
 
 
 @cache
-def _multiply_slabs(columns: int) -> str:
-    """One `wgmma`, which names each of its up to 128 sums."""
+def _multiply_slabs(columns: int, codes: str) -> str:
+    """One `wgmma`, which names each of its up to 128 sums. `codes` is the left type of a product of bytes."""
     count = columns // 2
     registers = ", ".join(f"%{index}" for index in range(count))
-    operands = ", ".join(f'"+f"(sums[{index}])' for index in range(count))
-    instruction = f"wgmma.mma_async.sync.aligned.m64n{columns}k16.f32.f16.f16 {{{registers}}}, %{count}, %{count + 1}"
+    operands = ", ".join(f"SUM_REGISTER(sums[{index}])" for index in range(count))
+    types, options = (f"k32.s32.{codes}.s8", "1") if codes else ("k16.f32.f16.f16", "1, 1, 1, 0, 0")
+    instruction = f"wgmma.mma_async.sync.aligned.m64n{columns}{types} {{{registers}}}, %{count}, %{count + 1}"
     return (
-        f'#define MULTIPLY_SLABS(sums, a, b) asm volatile(HOPPER "{instruction}, 1, 1, 1, 0, 0;\\n" '
+        f'#define MULTIPLY_SLABS(sums, a, b) asm volatile(HOPPER "{instruction}, {options};\\n" '
         f': {operands} : "l"(a), "l"(b))\n'
     )

@@ -77,10 +77,12 @@ def _emit(tile: PortableTile, parts: int, folds: bool, task: Task, target: Targe
     yield from launch_product(product, tile, parts, target)
 
 
-def launch_product(product: Product, tile: PortableTile, parts: int, target: Target) -> Iterator[Launch]:
+def launch_product(
+    product: Product, tile: PortableTile, parts: int, target: Target, launch: Launch | None = None
+) -> Iterator[Launch]:
     right, groups = product.right
     by_rows = not product.chunk and right.stride_of(groups[2]) != 1
-    launch = Launch("product_tiled", target)
+    launch = launch or Launch("product_tiled", target)
     launch.define(ITEM_M=tile.item_m, ITEM_N=tile.m * tile.n // (tile.threads * tile.item_m), RIGHT_BY_ROWS=by_rows)
     launch.read("right", right, (groups[0], groups[2], groups[1]) if by_rows else groups, 4)
     return launch_tiles(launch, product, (tile.m, tile.n, tile.k), tile.threads, parts, 4)

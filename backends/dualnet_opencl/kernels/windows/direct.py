@@ -6,11 +6,11 @@ from collections.abc import Iterator
 from functools import partial
 
 from dualnet.backend.strides import CHANNELS_LAST, Arrangement
-from dualnet.ir.graph import Node
+from dualnet.ir.graph import Node, Shape
 from dualnet.ir.sizes import typical
 from dualnet.ops.convolution import Conv
 from dualnet.ops.elementwise import unfuse
-from dualnet.ops.window import is_planar
+from dualnet.ops.window import Window, is_planar
 from dualnet.schedule import Task
 from dualnet_opencl.codegen.launch import Launch
 from dualnet_opencl.codegen.tensors import PIXELS, Result, placement
@@ -19,47 +19,59 @@ from dualnet_opencl.kernels.registry import Variant, family
 from dualnet_opencl.kernels.windows import describe_window, over_pixels
 from dualnet_opencl.kernels.windows.pooling import feature_lanes
 
-_FEATURES_LAST = Arrangement(((2,), (3,), (1,), (0,)))
-_WEIGHT_GROUPS = ((2,), (3,), (1,), (0,))
+FEATURES_LAST = Arrangement(((2,), (3,), (1,), (0,)))
 _MAX_UNROLLED_SPAN = 9
 
 
-def _is_depthwise(node: Node) -> bool:
+def is_depthwise(node: Node) -> bool:
     op, (x, _), _, _ = unfuse(node)
     return isinstance(op, Conv) and 1 < op.groups == x.shape[1] == node.output.shape[1]
 
 
-@family(Conv, fuses=True, accepts=is_planar, priority=2)
-def offer_depthwise(node: Node, target: Target) -> Iterator[Variant]:
+def depthwise_runs(node: Node, target: Target) -> tuple[int, ...]:
+    """The pixels that a work-item of `depthwise.cl` may take, the best first. Empty if that kernel does not suit."""
     op = unfuse(node)[0]
-    assert isinstance(op, Conv)
-    if not _is_depthwise(node) or max(op.window.span) > _MAX_UNROLLED_SPAN or op.window.stride[1] > 2:
-        return
-    wishes = placement(node, target, [CHANNELS_LAST, _FEATURES_LAST], CHANNELS_LAST)
+    if not isinstance(op, Conv) or not is_depthwise(node):
+        return ()
+    if max(op.window.span) > _MAX_UNROLLED_SPAN or op.window.stride[1] > 2:
+        return ()
     # Longer runs share more loads, but leave fewer work-items.
     plenty = typical(node.output.size) >= 16 * target.busy_items and op.window.stride[1] == 1 and target.type != "cpu"
-    for run in (4, 2, 1) if plenty else (2, 4, 1):
+    return (4, 2, 1) if plenty else (2, 4, 1)
+
+
+def over_runs(launch: Launch, window: Window, shape: Shape, lanes: int, run: int) -> Launch:
+    """Finish a launch of `depthwise.cl`."""
+    launch.define(RUN=run, WINDOW_X=window.size[1], STRIDE_X=window.stride[1], DILATION_X=window.dilation[1])
+    launch.define(
+        WINDOW_Y=window.size[0], UNROLLED_ROWS=3 if window.size[0] == 3 and launch.target.type == "gpu" else 1
+    )
+    launch.sizes(out_width=shape[3])
+    return over_pixels(launch, shape, lanes, run)
+
+
+@family(Conv, fuses=True, accepts=is_planar, priority=2)
+def offer_depthwise(node: Node, target: Target) -> Iterator[Variant]:
+    for run in depthwise_runs(node, target):
+        wishes = placement(node, target, [CHANNELS_LAST, FEATURES_LAST], CHANNELS_LAST)
         yield Variant(name=f"depthwise_{run}", emit=partial(_depthwise, run), **wishes)
 
 
 def _depthwise(run: int, task: Task, target: Target) -> Iterator[Launch]:
     op, lanes = unfuse(task.node)[0], feature_lanes(task.inputs[0], target)
     assert isinstance(op, Conv)
-    window, launch = op.window, _convolution_launch("depthwise", task, target, lanes, lanes)
-    launch.define(RUN=run, WINDOW_X=window.size[1], STRIDE_X=window.stride[1], DILATION_X=window.dilation[1])
-    launch.define(WINDOW_Y=window.size[0], UNROLLED_ROWS=3 if window.size[0] == 3 and target.type == "gpu" else 1)
-    launch.sizes(out_width=task.node.output.shape[3])
-    yield over_pixels(launch, task.node.output.shape, lanes, run)
+    launch = _convolution_launch("depthwise", task, target, lanes, lanes)
+    yield over_runs(launch, op.window, task.node.output.shape, lanes, run)
 
 
 @family(Conv, fuses=True, accepts=is_planar, priority=-1)
 def offer_direct(node: Node, target: Target) -> Iterator[Variant]:
-    wishes = placement(node, target, [CHANNELS_LAST, _FEATURES_LAST], CHANNELS_LAST)
+    wishes = placement(node, target, [CHANNELS_LAST, FEATURES_LAST], CHANNELS_LAST)
     yield Variant(name="conv_direct", emit=_direct, **wishes)
 
 
 def _direct(task: Task, target: Target) -> Iterator[Launch]:
-    op, weights, depthwise = unfuse(task.node)[0], task.inputs[1], _is_depthwise(task.node)
+    op, weights, depthwise = unfuse(task.node)[0], task.inputs[1], is_depthwise(task.node)
     assert isinstance(op, Conv)
     launch = _convolution_launch("conv_direct", task, target, 4 if depthwise else 1, 4)
     launch.define(DEPTHWISE=depthwise)
@@ -74,7 +86,7 @@ def _convolution_launch(name: str, task: Task, target: Target, input_lanes: int,
     launch = Launch(name, target)
     launch.computes_in(x.dtype, lanes)
     launch.read("input", x, PIXELS, input_lanes)
-    launch.read("weights", weights, _WEIGHT_GROUPS, lanes)
+    launch.read("weights", weights, FEATURES_LAST.groups, lanes)
     launch.result(Result.of(task), PIXELS, lanes)
     describe_window(launch, op.window, x.shape[2:])
     return launch
