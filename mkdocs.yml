@@ -12,6 +12,7 @@ nav:
       - TFLite models: tflite.md
       - Building graphs: graphs.md
       - Cross-checking: crosscheck.md
+      - Quantised models: quantised.md
       - Packed weights: weights.md
       - Binary networks: binary.md
       - Deployment and limits: deployment.md

@@ -11,6 +11,7 @@ from dualnet.backend.blocks import as_rounded
 from dualnet.check import gaps, symptoms
 from dualnet.check.bounds import Arithmetic, enclose
 from dualnet.check.intervals import Interval
+from dualnet.check.reproducible import is_reproducible, only_result
 from dualnet.ir.expr import F16, F64, Expr
 from dualnet.ir.graph import Node, Op, evaluate
 from dualnet.ops.convolution import Conv, ConvTranspose
@@ -32,6 +33,8 @@ class Verdict:
 def judge(node: Node, inputs: Sequence[np.ndarray], outputs: Sequence[np.ndarray], arithmetic: Arithmetic) -> Verdict:
     with np.errstate(all="ignore"):
         inputs = as_rounded(node, arithmetic.rounding, inputs)
+        if is_reproducible(node):
+            return _by_interval(outputs[0], *only_result(node, inputs))
         exact = evaluate(node.op, inputs, None)
         exact = [
             want.astype(F64 if got.dtype.kind == "f" else got.dtype, copy=False)

@@ -13,6 +13,7 @@ from dualnet.options import Options
 from dualnet.passes import decoders, fold, narrowing, patterns, regroup, scaling, simplify, ties
 from dualnet.passes.binary import binarise
 from dualnet.passes.fuse import fuse
+from dualnet.passes.integers import find_integer_layers
 from dualnet.passes.padding import spell_out_padding
 from dualnet.passes.precision import store_halves
 from dualnet.passes.rewrite import Rewriter, Rule, rewrite
@@ -44,6 +45,7 @@ def pipeline(backend: Backend, options: Options, binary: bool = True) -> list[tu
             ("caches", partial(decoders.take_over, limits=options.limits)),
             ("regroup", rules(regroup.split_before_transpose, regroup.keep_rows_apart, narrowing.slice_early)),
             ("absorb_pads", rules(simplify.absorb_pad)),
+            ("integers", partial(find_integer_layers, backend, options.limits)),
         ]
     if options.optimize and binary:
         passes.append(("binary", partial(binarise, backend, options.limits)))

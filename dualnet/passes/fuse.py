@@ -10,6 +10,8 @@ from dualnet.ir.expr import Tape, Term
 from dualnet.ir.graph import Graph, Node, Value
 from dualnet.ir.sizes import same
 from dualnet.ops.elementwise import Fused, Map
+from dualnet.ops.integer import IntegerLayer
+from dualnet.passes.integers import requantized_sums
 from dualnet.passes.rewrite import number, sources_of
 
 _MAX_INSTRUCTIONS = 96
@@ -37,7 +39,8 @@ class _Group:
 
 
 def fuse(graph: Graph, takes_epilogue: Callable[[Node], bool]) -> None:
-    readers: dict[Value, set[_Group | None]] = defaultdict(set, {value: {None} for value in graph.outputs})
+    stored = [*graph.outputs, *requantized_sums(graph)]
+    readers: dict[Value, set[_Group | None]] = defaultdict(set, {value: {None} for value in stored})
     groups: dict[Node, _Group] = {}
     for node in reversed(graph.nodes):
         destinations = readers[node.output]
@@ -49,7 +52,7 @@ def fuse(graph: Graph, takes_epilogue: Callable[[Node], bool]) -> None:
                 group = _Group(node.output)
                 group.admit(node, node.op)
             groups[node] = group
-        elif group and not group.core and group.result.dtype.kind == "f" and takes_epilogue(node):
+        elif group and not group.core and _may_end_in(node, group.result) and takes_epilogue(node):
             group.core, groups[node] = node, group
         for value in node.inputs:
             readers[value].add(group if isinstance(node.op, Map) else None)
@@ -58,6 +61,10 @@ def fuse(graph: Graph, takes_epilogue: Callable[[Node], bool]) -> None:
         for node in graph.nodes
         if node not in groups or node is groups[node].maps[0]
     ]
+
+
+def _may_end_in(core: Node, result: Value) -> bool:
+    return result.dtype.kind == "f" or isinstance(core.op, IntegerLayer)
 
 
 def _merge(group: _Group) -> Node:

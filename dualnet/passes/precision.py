@@ -7,12 +7,14 @@ from dataclasses import replace
 
 from dualnet.ir.expr import F16, F32, Expr, call
 from dualnet.ir.graph import Graph, Node, Op, Value
+from dualnet.ir.sizes import same
 from dualnet.limits import Limits
 from dualnet.ops.attention import Attention
 from dualnet.ops.blocks import BlockMatMul
 from dualnet.ops.builder import Builder
 from dualnet.ops.convolution import Conv, ConvTranspose
 from dualnet.ops.elementwise import Fused, Map, copy_op, unfuse
+from dualnet.ops.integer import IntegerLayer
 from dualnet.ops.matmul import MatMul
 from dualnet.ops.pooling import Pool
 from dualnet.ops.reduction import Reduce
@@ -108,6 +110,9 @@ def _before_integers(graph: Graph) -> set[Value]:
     for node in reversed(graph.nodes):
         if isinstance(unfuse(node)[0], Sample):
             wanted.add(node.inputs[1])
+        core, _, _, operands = unfuse(node)
+        if isinstance(core, IntegerLayer):  # the product of two scales is often too small for a half
+            wanted.update(x for x in operands if x.dtype == F32 and not same(x.shape, node.output.shape))
         ends_in_integers = isinstance(node.op, Map) and node.output.dtype.kind in "iu"
         if ends_in_integers or (node.output in wanted and (node.op.moves_data or isinstance(node.op, Map))):
             wanted.update(x for x in node.inputs if x.dtype == F32)

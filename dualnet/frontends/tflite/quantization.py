@@ -1,11 +1,8 @@
-"""Quantised tensors: `real = scale * (stored - zero_point)`.
-
-They keep their integer types between operators, and each operator computes in float32 and rounds once.
-"""
+"""Quantised tensors: `real = scale * (stored - zero_point)`."""
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -13,11 +10,11 @@ from dualnet.errors import ModelError, UnsupportedError
 from dualnet.frontends.tflite import weights
 from dualnet.frontends.tflite.flatbuffer import Table
 from dualnet.frontends.tflite.model import Subgraph, Tensor, pick
-from dualnet.ir.expr import F32
+from dualnet.ir.expr import F32, convert
 from dualnet.ir.graph import Value
 from dualnet.limits import Limits
-from dualnet.ops.activations import nearest_level
 from dualnet.ops.builder import Builder
+from dualnet.ops.quantization import Dequantize, Quantize
 
 _BLOCKWISE = 2
 
@@ -32,25 +29,18 @@ class Quantization:
 
     def dequantize(self, b: Builder, x: Value) -> Value:
         blocks = b.reshape(x, (*x.shape[:-1], -1, self.block)) if self.block else x
-        real = b.map(lambda q, zero, scale: (q.cast(F32) - zero) * scale, blocks, *self._constants(b))
-        return b.reshape(real, x.shape)
+        zero = b.constant(self.zero_point, x.dtype if self._zero_fits(x.dtype) else F32)
+        return b.reshape(b.add(Dequantize(), blocks, b.constant(self.scale, F32), zero), x.shape)
 
     def quantize(self, b: Builder, x: Value, dtype: np.dtype) -> Value:
         if self.block:
             raise UnsupportedError("only constants can be quantised in blocks")
-        stored = b.map(lambda real, zero, scale: nearest_level(real / scale, zero, dtype), x, *self._constants(b))
-        return b.cast(b.reshape(stored, x.shape), dtype)
+        if not self._zero_fits(dtype):
+            raise ModelError(f"its output's zero point {self.zero_point.ravel()} is no {dtype} value")
+        return b.add(Quantize(), b.cast(x, F32), b.constant(self.scale, F32), b.constant(self.zero_point, dtype))
 
-    def split(self) -> tuple[Quantization, np.ndarray]:
-        """A quantisation whose scale is a power of two, and the factor that this leaves over.
-
-        Sums of products of such values are as exact as sums of integers, yet small enough for float16 storage.
-        """
-        rest, exponent = np.frexp(self.scale)
-        return replace(self, scale=np.ldexp(np.float32(0.5), exponent)), rest * 2
-
-    def _constants(self, b: Builder) -> tuple[Value, Value]:
-        return b.constant(self.zero_point, F32), b.constant(self.scale, F32)
+    def _zero_fits(self, dtype: np.dtype) -> bool:
+        return np.array_equal(convert(self.zero_point, dtype), self.zero_point)
 
 
 def read_quantization(tensor: Tensor, subgraph: Subgraph, limits: Limits) -> Quantization | None:

@@ -3,15 +3,19 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
-from dualnet.errors import require
-from dualnet.frontends.onnx.ops import elementwise, products, quantized, reductions, windows
+from dualnet.errors import UnsupportedError, require
+from dualnet.frontends.onnx.ops import elementwise, quantized, recurrent, reductions, windows
 from dualnet.frontends.onnx.ops.common import keeping_shape, move_axis, scalar
-from dualnet.frontends.onnx.ops.quantized import per_column, rescaled, shrunk
+from dualnet.frontends.onnx.ops.quantized import integer_product, per_column, real_sums
 from dualnet.frontends.onnx.registry import MICROSOFT, op
+from dualnet.frontends.ops.axes import flipped
 from dualnet.ir.graph import Value
+from dualnet.ir.program import Control, Inline, Lower
 from dualnet.ops.builder import Builder, normalize_axis
+from dualnet.ops.quantization import Dequantize
 
 Zero = Value | None
 
@@ -121,11 +125,10 @@ def gemm(
     transA: bool = False,
     transB: bool = False,
 ) -> Value:
-    weights = shrunk(b, b.transpose(w, (1, 0)) if transB else w, per_column(b, w_zero))
-    total = products.gemm(b, shrunk(b, x, scalar(b, x_zero)), weights, transA=transA)
-    scales = [b.map("mul", scalar(b, x_scale), alpha), per_column(b, w_scale), *([scalar(b, scale)] if scale else [])]
-    y = rescaled(b, total, bias, *scales)
-    return quantized.requantize(b, y, scalar(b, zero) if zero else b.constant(0, x.dtype)) if scale else y
+    require(x.rank == w.rank == 2, f"it needs two matrices, not {x} and {w}")
+    sums = integer_product(b, flipped(b, x, transA), flipped(b, w, transB), scalar(b, x_zero), per_column(b, w_zero))
+    y = real_sums(b, sums, bias, b.map("mul", scalar(b, x_scale), alpha), per_column(b, w_scale))
+    return _like(b, y, x, scale, zero) if scale else y
 
 
 @op("MatMulIntegerToFloat", domain=MICROSOFT)
@@ -139,8 +142,8 @@ def matmul_to_float(
     w_zero: Zero = None,
     bias: Value | None = None,
 ) -> Value:
-    total = b.matmul(shrunk(b, x, x_zero and per_column(b, x_zero)), shrunk(b, w, w_zero and per_column(b, w_zero)))
-    y = rescaled(b, total, None, per_column(b, x_scale), per_column(b, w_scale))
+    sums = integer_product(b, x, w, x_zero and per_column(b, x_zero), w_zero and per_column(b, w_zero))
+    y = real_sums(b, sums, None, per_column(b, x_scale), per_column(b, w_scale))
     return b.cast(keeping_shape(b, "add", y, bias), x_scale.dtype)
 
 
@@ -150,3 +153,26 @@ def dynamic_matmul(
 ) -> Value:
     steps, x_scale, x_zero = quantized.dynamic_quantize(b, x)
     return matmul_to_float(b, steps, w, x_scale, w_scale, x_zero, w_zero, bias)
+
+
+@op("DynamicQuantizeLSTM", domain=MICROSOFT, action=Inline, forwards_to=[recurrent.lstm, recurrent._layer])
+def lstm(b: Builder, *inputs: Value | None, **attributes: Any) -> Lower | Control:
+    """An LSTM with each matrix transposed and quantised. Its activations stay floats, as in the model it came from."""
+    require(len(inputs) == 12 and all(inputs[:3] + inputs[8:]), "it needs X, W, R, and a scale and zero point for both")
+    matrices = []
+    for codes, scale, zero in ((inputs[1], *inputs[8:10]), (inputs[2], *inputs[10:])):
+        assert codes and scale and zero
+        require(
+            codes.rank == 3 and scale.shape[:1] == zero.shape[:1] == codes.shape[:1], f"{scale} does not suit {codes}"
+        )
+        real = b.add(Dequantize(), codes, *(b.reshape(x, (codes.shape[0], 1, -1)) for x in (scale, zero)))
+        matrices.append(b.transpose(real, (0, 2, 1)))
+    if not all(matrix.constant for matrix in matrices):
+        raise UnsupportedError("weights that are not constant")
+    action = recurrent.lstm(b, inputs[0], *matrices, *inputs[3:8], **attributes)
+
+    def with_real_weights(context: Any, x: Any, *others: Any) -> Any:
+        weights = matrices if isinstance(action, Lower) else [matrix.constant for matrix in matrices]
+        return action.function(context, x, *weights, *others[2:7])
+
+    return replace(action, function=with_real_weights)

@@ -16,6 +16,7 @@ from dualnet.ir.graph import Value
 from dualnet.ops.activations import nearest_level
 from dualnet.ops.builder import Builder
 from dualnet.ops.pooling import Pool, Resample
+from dualnet.ops.quantization import Dequantize
 
 _POOL = builtin(5, padding=PADDING, stride_w=INT, stride_h=INT, filter_w=INT, filter_h=INT, activation=ACTIVATION)
 
@@ -41,7 +42,8 @@ def average_pool(b: Builder, node: Node, x: Value) -> Value:
         return activate(b, node, _pool(b, node, x, "average_no_padding"))
     # Means of integers often end in one half, which goes away from zero. The extra is less than the gap to any other
     # fraction, and covers a kernel that multiplies by a rounded reciprocal.
-    mean = _pool(b, node, b.cast(x, F32), "average_no_padding")
+    codes = b.add(Dequantize(), x, b.constant(1, F32), b.constant(0, x.dtype))
+    mean = _pool(b, node, codes, "average_no_padding")
     half = 0.5 + 0.25 / (node["filter_w"] * node["filter_h"])
     rounded = b.map(lambda m: call("sign", m) * call("floor", call("abs", m) + half), mean)
     return activate(b, node, node.real(b, 0, b.cast(rounded, x.dtype)))

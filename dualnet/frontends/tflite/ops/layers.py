@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
@@ -15,9 +16,11 @@ from dualnet.frontends.tflite.ops.windows import channels_first, channels_last, 
 from dualnet.frontends.tflite.registry import Node, lowers, require_rank, sizes
 from dualnet.ir.expr import F32
 from dualnet.ir.graph import Value
+from dualnet.ir.sizes import same
 from dualnet.ops.builder import Builder
 from dualnet.ops.convolution import Conv, ConvTranspose
 from dualnet.ops.movement import Pad
+from dualnet.ops.quantization import Dequantize, quantize_by_range
 
 _STRIDES = {"padding": PADDING, "stride_w": INT, "stride_h": INT}
 _DILATIONS = {"dilation_w": ONE, "dilation_h": ONE}
@@ -31,29 +34,34 @@ def weighted(
     node: Node,
     product: Callable[[Value, Value], Value],
     operands: tuple[Value, Value, Value | None],
-    feature_axis: int,
     positions: tuple[int, int, int] = (0, 1, 2),
 ) -> Value:
     """`activation(product(x, weights) + bias)`, where the features are the result's last axis.
 
-    `positions` says where the three operands are among the inputs, and `feature_axis` is the weights' own.
-    Between quantised operands the sums are exact, so every backend rounds the same numbers.
+    `positions` says where the three operands are among the inputs.
     """
     x, weights, bias = operands
-    of_x, of_weights = (node.input_quantizations[index] for index in positions[:2])
-    scales = (1,) * weights.rank if of_weights is None else (1,) * weights.rank + of_weights.scale.shape
-    per_feature = weights.rank and of_weights and of_weights.scale.size == scales[-weights.rank :][feature_axis]
-    if of_x and of_weights and per_feature and of_x.scale.size == 1 and not of_weights.block:
-        (of_x, x_rest), (of_weights, weights_rest) = of_x.split(), of_weights.split()
-        y = product(of_x.dequantize(b, x), of_weights.dequantize(b, weights))
-        y = b.map("mul", y, b.constant((x_rest * weights_rest).ravel(), F32))
-    else:
-        x = node.real(b, positions[0], x)
-        y = product(x, _like(b, node.real(b, positions[1], weights), x))
+    x = node.real(b, positions[0], x)
+    y = product(x, _like(b, node.real(b, positions[1], weights), x))
     if bias is not None:
         require(bias.size == y.shape[-1], f"the bias {bias} does not suit {y.shape[-1]} features")
         y = b.map("add", y, b.reshape(_like(b, _real_bias(b, node, bias, positions), y), [bias.size]))
     return activate(b, node, y) if "activation" in node.options else y
+
+
+def _rounded_if_hybrid(b: Builder, node: Node, x: Value, axes: range) -> Value:
+    """Beside int8 weights, LiteRT rounds each row or image to 8 bits in its own range, where the file asks for that.
+
+    Older files leave the manner open, and their activations stay floats here.
+    """
+    weights, of_weights = node.operator.inputs[1], node.input_quantizations[1]
+    if x.dtype != F32 or node.input_quantizations[0] or not (weights and weights.type == "int8" and of_weights):
+        return x
+    asked = of_weights.scale.size > 1 if node.kind == "CONV_2D" else node["asymmetric_inputs"]
+    if not asked or of_weights.block or not x.size:
+        return x
+    is_one = same(math.prod(x.shape[: axes.start]), 1)
+    return b.add(Dequantize(), *quantize_by_range(b, x, None if is_one else axes))
 
 
 def _like(b: Builder, parameter: Value, x: Value) -> Value:
@@ -65,9 +73,8 @@ def _real_bias(b: Builder, node: Node, bias: Value, positions: tuple[int, int, i
     of_x, of_weights = (node.input_quantizations[index] for index in positions[:2])
     if bias.dtype.kind == "f" or not of_x or not of_weights or of_x.scale.size > 1:
         return node.real(b, positions[2], bias)
-    return b.map(
-        "mul", b.cast(b.reshape(bias, [bias.size]), F32), b.constant((of_x.scale * of_weights.scale).ravel(), F32)
-    )
+    scale = b.constant((of_x.scale * of_weights.scale).ravel(), F32)
+    return b.add(Dequantize(), b.reshape(bias, [bias.size]), scale, b.constant(0, bias.dtype))
 
 
 def _image_for_convolution(b: Builder, x: Value, rank: int) -> Value:
@@ -97,20 +104,21 @@ def _reorder(b: Builder, weights: Value, order: Sequence[int]) -> Value:
 
 @lowers("CONV_2D", builtin(1, **_STRIDES, activation=ACTIVATION, **_DILATIONS, bias_type=UNREAD), "stored")
 def conv_2d(b: Builder, node: Node, x: Value, weights: Value, bias: Value | None = None) -> Value:
-    return weighted(b, node, lambda x, w: _convolve(b, node, x, _reorder(b, w, (0, 3, 1, 2))), (x, weights, bias), 0)
+    x = _rounded_if_hybrid(b, node, x, range(1, x.rank))
+    return weighted(b, node, lambda x, w: _convolve(b, node, x, _reorder(b, w, (0, 3, 1, 2))), (x, weights, bias))
 
 
 # The shapes imply the multiplier, and some converters leave it at 0.
 @lowers("DEPTHWISE_CONV_2D", builtin(2, **_STRIDES, multiplier=UNREAD, activation=ACTIVATION, **_DILATIONS), "stored")
 def depthwise_conv_2d(b: Builder, node: Node, x: Value, weights: Value, bias: Value | None = None) -> Value:
     require(weights.shape[:1] == (1,), f"the filter {weights} must start with an axis of size 1")
-    return weighted(b, node, lambda x, w: _convolve(b, node, x, _reorder(b, w, (3, 0, 1, 2))), (x, weights, bias), -1)
+    return weighted(b, node, lambda x, w: _convolve(b, node, x, _reorder(b, w, (3, 0, 1, 2))), (x, weights, bias))
 
 
 @lowers("CONV_3D", _VOLUME, "stored")
 def conv_3d(b: Builder, node: Node, x: Value, weights: Value, bias: Value | None = None) -> Value:
     order = (4, 3, 0, 1, 2)
-    return weighted(b, node, lambda x, w: _convolve(b, node, x, _reorder(b, w, order)), (x, weights, bias), -1)
+    return weighted(b, node, lambda x, w: _convolve(b, node, x, _reorder(b, w, order)), (x, weights, bias))
 
 
 def convolve_transposed(b: Builder, node: Node, x: Value, weights: Value, image: Sequence[int]) -> Value:
@@ -133,7 +141,7 @@ def transpose_conv(b: Builder, node: Node, shape: Value, weights: Value, x: Valu
         return convolve_transposed(b, node, x, _reorder(b, weights, order), image)
 
     require_rank(weights, len(order), "the filter")
-    return weighted(b, node, product, (x, weights, bias), order[0], (2, 1, 3))
+    return weighted(b, node, product, (x, weights, bias), (2, 1, 3))
 
 
 @lowers(
@@ -143,7 +151,7 @@ def transpose_conv(b: Builder, node: Node, shape: Value, weights: Value, x: Valu
         activation=ACTIVATION,
         weights_format=Field("b", 0, {0: "plain"}),
         keep_axes=BOOL,
-        asymmetric_inputs=UNREAD,
+        asymmetric_inputs=BOOL,
         bias_type=UNREAD,
     ),
     "stored",
@@ -153,18 +161,19 @@ def fully_connected(b: Builder, node: Node, x: Value, weights: Value, bias: Valu
 
     def product(x: Value, weights: Value) -> Value:
         rows = x if node["keep_axes"] else b.reshape(x, (-1, weights.shape[1]))
-        return b.matmul(rows, b.transpose(weights, (1, 0)))
+        return b.matmul(_rounded_if_hybrid(b, node, rows, range(rows.rank)[-1:]), b.transpose(weights, (1, 0)))
 
-    return weighted(b, node, product, (x, weights, bias), 0)
+    return weighted(b, node, product, (x, weights, bias))
 
 
-@lowers("BATCH_MATMUL", builtin(101, adjoint_x=BOOL, adjoint_y=BOOL, asymmetric_inputs=UNREAD), "stored")
+@lowers("BATCH_MATMUL", builtin(101, adjoint_x=BOOL, adjoint_y=BOOL, asymmetric_inputs=BOOL), "stored")
 def batch_matmul(b: Builder, node: Node, x: Value, y: Value) -> Value:
     require(min(x.rank, y.rank) >= 2, f"it needs matrices, not {x} and {y}")
 
     def product(x: Value, y: Value) -> Value:
-        return b.matmul(flipped(b, x, node["adjoint_x"]), flipped(b, y, node["adjoint_y"]))
+        rows = _rounded_if_hybrid(b, node, flipped(b, x, node["adjoint_x"]), range(x.rank)[-1:])
+        return b.matmul(rows, flipped(b, y, node["adjoint_y"]))
 
     if x.dtype.kind == "i" and (node.dtype() == np.int32 or not node.input_quantizations[0]):  # scales play no part
         return product(b.cast(x, node.dtype()), b.cast(y, node.dtype()))
-    return weighted(b, node, product, (x, y, None), -2 if node["adjoint_y"] else -1)
+    return weighted(b, node, product, (x, y, None))

@@ -51,7 +51,7 @@ def transpose_conv_with_bias(b: Builder, node: Node, x: Value, weights: Value, b
     def product(x: Value, weights: Value) -> Value:
         return convolve_transposed(b, node, x, b.transpose(weights, (0, 3, 1, 2)), image)
 
-    return weighted(b, node, product, (x, weights, bias), 0)
+    return weighted(b, node, product, (x, weights, bias))
 
 
 def _large_window(node: Node) -> Iterator[str]:
