@@ -2,33 +2,42 @@
 
 from __future__ import annotations
 
+import math
 import zlib
 from collections.abc import Hashable, Sequence
 from weakref import WeakKeyDictionary
 
 import numpy as np
 
-from dualnet.ir.graph import Graph, Type, Value
+from dualnet.ir.expr import call
+from dualnet.ir.graph import Value
+from dualnet.ir.program import Lower, Program, Statement
 from dualnet.ir.tensor import AnyArray, on_host
 from dualnet.ops.builder import Builder
 from dualnet.planning.plan import Plan
+from dualnet.planning.runner import Runner
 from dualnet.planning.selection import Selector
-from dualnet.support.locks import fork_safe_lock
 
 _WORTH_DOWNLOADING = 1 << 16
 """A device tensor with more elements is looked at where it is."""
 _MOST_REMEMBERED = 1024
 
 
+def _all_finite(b: Builder, x: Value) -> Value:
+    return b.reduce(b.map(lambda value: call("abs", value) < math.inf, x), "min", range(x.rank))
+
+
+_ALL_FINITE = Program([Statement("overflow watch", "Watch", ("x",), ("y",), Lower(_all_finite))], ["y"], {})
+"""A program, so that one plan serves an output that grows, as a decoder's cache does."""
+
+
 class OverflowWatch:
     def __init__(self, selector: Selector) -> None:
-        self._selector = selector
+        self._runner = Runner(selector)
         self._excused: WeakKeyDictionary[Plan, set[Hashable]] = WeakKeyDictionary()
-        self._sums: WeakKeyDictionary[Plan, dict[Type, Plan]] = WeakKeyDictionary()
-        self._planning = fork_safe_lock()
 
     def suspects(self, plan: Plan, outputs: Sequence[AnyArray]) -> bool:
-        if all(self._is_finite(plan, memory) for memory in outputs):
+        if all(self._is_finite(memory) for memory in outputs):
             return False
         return _masked_places(outputs) not in self._excused.get(plan, ())
 
@@ -41,20 +50,12 @@ class OverflowWatch:
             excused.clear()
         excused.add(places)
 
-    def _is_finite(self, plan: Plan, memory: AnyArray) -> bool:
+    def _is_finite(self, memory: AnyArray) -> bool:
         if memory.dtype.kind != "f":
             return True
-        if not isinstance(memory, np.ndarray) and np.prod(memory.shape) > _WORTH_DOWNLOADING:
-            (memory,) = self._sum_of(plan, Type(memory.shape, memory.dtype)).run([memory])
-        return bool(np.isfinite(on_host(memory)).all())
-
-    def _sum_of(self, plan: Plan, kind: Type) -> Plan:
-        with self._planning:
-            if kind not in (sums := self._sums.setdefault(plan, {})):
-                b, x = Builder(self._selector.options.limits), Value(*kind)
-                total = b.reduce(b.widen(x), "sum", range(x.rank))
-                sums[kind] = Plan(Graph([x], b.nodes, [total]), self._selector, rewritten=False)
-            return sums[kind]
+        if isinstance(memory, np.ndarray) or math.prod(memory.shape) <= _WORTH_DOWNLOADING:
+            return bool(np.isfinite(on_host(memory)).all())
+        return bool(on_host(self._runner.run(_ALL_FINITE, {"x": memory})[0]).item())
 
 
 def _masked_places(outputs: Sequence[AnyArray]) -> Hashable | None:
