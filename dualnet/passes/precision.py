@@ -25,9 +25,10 @@ def store_halves(graph: Graph, keep_f32: Collection[str], limits: Limits) -> Non
     """Round each step's result to float16, but for the nodes named in `keep_f32`. Outputs keep their types.
 
     Biases and other small constants stay float32, which costs nothing. So do attention masks, whose large negative
-    values would overflow, sums of squares, which overflow from 256 up, and arithmetic that ends in integers.
+    values would overflow, rotary angles, which grow with the position, sums of squares, which overflow from 256 up, and
+    arithmetic that ends in integers.
     """
-    b, delicate = Builder(limits), _attention_masks(graph) | _sums_of_squares(graph) | _before_integers(graph)
+    b, delicate = Builder(limits), _masks_and_angles(graph) | _sums_of_squares(graph) | _before_integers(graph)
     declared = [value.dtype for value in graph.outputs]
     singles = {value for node in graph.nodes for value in node.outputs if value.dtype == F32}
     kept: set[Value] = set()
@@ -93,15 +94,22 @@ def _inherit_type(node: Node, kept: set[Value]) -> None:
         node.output.dtype = F16
 
 
-def _attention_masks(graph: Graph) -> set[Value]:
+def _masks_and_angles(graph: Graph) -> set[Value]:
+    """Attention's. Exporters make the angles as a product of positions and frequencies."""
     masks: set[Value] = set()
+    angles: set[Value] = set()
     for node in reversed(graph.nodes):
         core, inputs, _, _ = unfuse(node)
+        is_elementwise = core.moves_data or isinstance(core, Map)
         if isinstance(core, Attention):
-            masks.update(filter(None, [core.unpack(inputs).mask]))
-        elif node.output in masks and (core.moves_data or isinstance(core, Map)):
+            operands = core.unpack(inputs)
+            masks.update(filter(None, [operands.mask]))
+            angles.update(filter(None, [operands.cos, operands.sin]))
+        elif node.output in angles and (is_elementwise or isinstance(core, MatMul)):
+            angles.update(inputs)
+        elif node.output in masks and is_elementwise:
             masks.update(inputs)
-    return masks
+    return masks | angles
 
 
 def _before_integers(graph: Graph) -> set[Value]:

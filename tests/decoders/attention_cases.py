@@ -65,6 +65,17 @@ CASES = {
     "prompt_halves": case(70, past=9, heads=(4, 2), sizes=(64, 64), angles=(1, 32), dtype="e", behind=20, **GROWING),
     "piece": case(50, past=75, sizes=(12, 20), angles=(1, 5), behind=9, cap=1.5, mask=(50, 125), **GROWING),
     "piece_padded": case(7, past=33, spans=[(33, 40), (0, 3)], cache="growing", ahead=0),
+    "piece_halves": case(
+        130,
+        past=140,
+        heads=(2, 1),
+        sizes=(72, 72),
+        spans=[(140, 270), (3, 90)],
+        dtype="e",
+        cache="growing",
+        cap=3.0,
+        ahead=0,
+    ),
     "many_blind": case(100, new=60, heads=(2, 1), spans=[(-70, 30), (0, 0)], behind=5, ahead=2),
 }
 

@@ -10,7 +10,8 @@ from decoders.attention_cases import CASES, Case, case, expected
 from dualnet.check.bounds import Arithmetic, enclose
 from dualnet.ir.graph import Value
 from dualnet.ops.attention_parts import attention_in_parts
-from opencl.cases import as_a_gpu
+from opencl.cases import Case as KernelCase
+from opencl.cases import as_a_gpu, offered
 
 each_case = pytest.mark.parametrize("name", CASES)
 
@@ -44,6 +45,17 @@ def test_opencl_kernels(name):
     (kernel,) = attention_kernels(CASES[name].check(backend="opencl", strict=True))
     assert kernel.startswith("attention_few") == (CASES[name].x.queries.shape[2] <= 4)
     assert kernel.endswith("split") == (name == "token_long")
+
+
+@each_case
+def test_every_opencl_kernel_on_a_gpu(name, opencl_device):
+    """A CPU's driver takes minutes to compile them all, and has no tensor cores."""
+    if opencl_device.type != "gpu":
+        pytest.skip("there is no GPU")
+    chosen = CASES[name]
+    for kernel in offered(KernelCase(lambda b, *x: b.add_many(chosen.op, *x)[0], chosen.x.given())):
+        if kernel.startswith("attention"):
+            chosen.check(backend="opencl", strict=True, kernels={"node": kernel})
 
 
 def test_opencl_kernels_as_a_gpu_gets_them(monkeypatch):

@@ -66,6 +66,14 @@ def test_two_plans_serve_all_lengths(style, monkeypatch):
     assert len(built) == 2
 
 
+def test_halves_keep_late_positions_apart():
+    model = llama.model("optimum").SerializeToString()
+    feeds, _ = next(steps(exact := onnxruntime.InferenceSession(model), np.ones((1, 6), np.int64), 0))
+    feeds["position_ids"] += 3000  # where halves count in twos
+    halves = dn.InferenceSession(model, backend="cpu", precision="f16", crosscheck="off")
+    assert_close(*(session.run(["present.0.key"], feeds)[0] for session in (halves, exact)), 4e-3)
+
+
 def test_what_a_user_holds_never_changes_and_is_theirs_to_change():
     session = dn.InferenceSession(llama.model("genai").SerializeToString(), backend="cpu")
     held = [

@@ -18,7 +18,9 @@ def simulate(what, folder):
     return subprocess.run(command, env=environment, capture_output=True, text=True), log.read_text()
 
 
-@pytest.mark.parametrize("what", ["defaults", "other_families", "core_ops", "variants", "storages", "series"])
+@pytest.mark.parametrize(
+    "what", ["defaults", "other_families", "core_ops", "variants", "storages", "series", "decoders"]
+)
 def test_no_kernel_strays_or_races(what, tmp_path):
     process, findings = simulate(what, tmp_path)
     assert not findings, findings[:3000]

@@ -4,6 +4,7 @@ import sys
 
 import pytest
 
+from decoders.attention_cases import case as attention_case
 from dualnet import conformance
 from dualnet.options import STORAGES
 from dualnet_opencl import OpenCL
@@ -74,6 +75,14 @@ def series(patch):
             [{name: random([own.get(n, n) for n in shape]) for name, shape in shapes.items()} for own in sizes],
             "opencl",
         )
+
+
+def decoders(patch):
+    rotary = {"angles": (2, 3), "pairing": "halves", "heads": (5, 1), "sizes": (10, 6)}
+    few = attention_case(2, past=70, spans=[(63, 65), (5, 7)], cache="fixed", **rotary)
+    for kernel in ("attention_few", "attention_few_split"):
+        few.check(backend="opencl", kernels={"node": kernel})
+    attention_case(5, past=33, cache="growing", behind=9, ahead=0, **rotary).check(backend="opencl")
 
 
 if __name__ == "__main__":
