@@ -106,7 +106,7 @@ def test_too_little_device_memory(gpu, monkeypatch):
 
 def test_auto_keeps_tuning_and_kernels_on_the_cpu(monkeypatch, tmp_path):
     monkeypatch.setattr(OpenCL, "gpus", list)
-    topology, feeds = chain((1,))
+    topology, feeds = chain((1,), features=32)  # enough for a choice of kernels at any vector width
     dn.Network(topology, tuning="tune_and_cache", tuning_file=tmp_path / "tuned.json").run(feeds)
     assert [device[:3] for device in json.loads((tmp_path / "tuned.json").read_text())["devices"]] == ["cpu"]
     with pytest.raises(dn.DualnetError, match="no_such_kernel"):

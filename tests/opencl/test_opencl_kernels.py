@@ -11,7 +11,7 @@ from dualnet.ops.pooling import Pool
 from dualnet.ops.reduction import ArgReduce, Normalize, Reduce, Softmax
 from dualnet_opencl.device import hopper
 from dualnet_opencl.device.target import Target
-from dualnet_opencl.driver.programs import Programs
+from dualnet_opencl.driver.programs import Program, Programs
 from dualnet_opencl.kernels import products
 from graphs import assert_close, compute, network, random
 from opencl.cases import CASES, Case, as_a_gpu, check, conv, offered, window
@@ -73,8 +73,10 @@ def test_a_first_layer_in_halves_narrows_its_own_input(monkeypatch):
 def test_tensor_cores_are_chosen_by_capability_and_each_has_a_portable_twin(monkeypatch, warpgroups):
     """Plans and sources only, so that a machine without the GPU still goes through this code."""
     as_a_gpu(monkeypatch, ptx=90 if warpgroups else 80, warpgroups=warpgroups)
-    monkeypatch.setattr(Programs, "get", lambda self, launches: [launch.source() for launch in launches])
+    monkeypatch.setattr(Programs, "get", lambda self, launches: [Program(launch.source(), 1024) for launch in launches])
     names = {name: [k for k in offered(case, precision="f16") if k != "map"] for name, case in CASES.items()}
+    assert names["attention_wide"][0] == "attention_few"  # its three queries would not fill a tile
+    names["attention_wide"] = [kernel for kernel in names["attention_wide"] if "few" not in kernel]
     for name in ("conv", "conv_odd_everything", "conv_stem", "conv_groups", "dense", "attention", "attention_wide"):
         assert "mma" in names[name][0]
         assert not all("mma" in kernel for kernel in names[name])

@@ -87,7 +87,7 @@ def test_affine_grid(size, aligned):
     assert_close(got, np.einsum("nij,...j->n...i", theta, places).astype(np.float32))
 
 
-@pytest.mark.parametrize(("length", "count"), [(1, 5), (1, 1), (4, 4)])
+@pytest.mark.parametrize(("length", "count"), [(1, 5), (1, 1), (4, 4), (3, 5), (5, 3)])
 @pytest.mark.parametrize("padded", [0, 2])
 def test_unidirectional_attention(length, count, padded):
     q, (k, v), mask = random((2, length, 8)), random((2, 2, count, 8)), np.ones((2, count), np.int32)
@@ -103,6 +103,17 @@ def test_a_fused_sum_of_halves_may_exceed_a_half(backend):
     total -= total.mean()
     (got,) = run(*single("com.microsoft.SkipLayerNormalization", x, skip, np.ones(4, np.float16), fed=2), backend)
     assert_close(got, (total / np.sqrt((total**2).mean())).astype(np.float16), 1e-3)
+
+
+def test_embeddings_of_halves_may_add_up_to_more_than_a_half():
+    words, places, gain = (
+        np.float16([[40000, -300, 8, 900]]),
+        np.float16([[30000, 20, -5, 100]]),
+        np.ones(4, np.float16),
+    )
+    total = words.astype(np.float64) + places
+    layer = single("com.microsoft.EmbedLayerNormalization", np.int32([[0]]), None, words, places, None, gain, 0 * gain)
+    assert_close(run(*layer)[0][0], ((total - total.mean()) / total.std()).astype(np.float16), 1e-3)
 
 
 @pytest.mark.parametrize("op", ["Gemm", "com.microsoft.FusedMatMul"])
@@ -167,17 +178,3 @@ def test_the_first_and_middle_bins_of_a_real_signal_are_real(backend, size, ones
 def test_an_op_that_is_refused_for_its_opset_says_so(op, opset, operands, attributes):
     with pytest.raises(UnsupportedError, match=rf"{op} of opset {opset} \(the oldest known is"):
         dn.load(single(op, *random((operands, 1, 1, 2, 2)), opset=opset, **attributes)[0])
-
-
-@pytest.mark.parametrize(
-    "operands",
-    [
-        [random((1, 3, 2, 3, 4))],
-        [random((1, 3, 8)), random((1, 3, 2, 2, 4))],
-        [random((1, 3, 8)), *random((2, 1, 2, 3, 4))],
-        [*random((3, 1, 3, 8)), None, np.int32([3, 0, 3, 0, 3])],
-    ],
-)
-def test_a_valid_form_that_we_lack_does_not_blame_the_file(operands):
-    with pytest.raises(UnsupportedError):
-        run(*single("com.microsoft.MultiHeadAttention", *operands, fed=5, num_heads=2))

@@ -32,6 +32,13 @@ def _visible_keys(b: Builder, mask: Value, batch: int, length: int, count: int) 
     return b.map("lt", 0, b.reshape(mask, (mask.shape[0], 1, *(1, *mask.shape[1:])[-2:])))
 
 
+def _earlier_or_last(b: Builder, length: int, count: int, past: int) -> Value:
+    """Where the new keys outnumber the queries, ONNX Runtime takes the last query to be the latest: it sees all."""
+    places, from_end = (b.unsqueeze(counting(b, first, first + length, 1, I64), 1) for first in (past, 1 - length))
+    keys = counting(b, 0, count, 1, I64)
+    return b.map(lambda key, place, from_end: (key <= place) | (from_end >= 0), keys, places, from_end)
+
+
 def _attend(
     b: Builder,
     x: Operands[Value],
@@ -51,7 +58,9 @@ def _attend(
     count = k.shape[2]
     if flags:
         bias = hiding(b, bias, _visible_keys(b, flags, batch, length, count), q.dtype, mask_filter_value)
-    is_causal = unidirectional and length > 1  # ONNX Runtime takes a lone query to be the latest
+    is_causal = unidirectional and length >= new and length > 1
+    if unidirectional and length < new and length > 1:
+        bias = hiding(b, bias, _earlier_or_last(b, length, count, count - new), q.dtype)
     kind = Attention(scale_of(q, scale or None), ahead=0 if is_causal else UNLIMITED)
     spans = after_the_past(b, count - new, new, length) if is_causal else None
     (y,), _ = attend(b, kind, Operands(q, k, v, spans=spans, mask=bias))
@@ -139,7 +148,7 @@ def embed(
 ) -> tuple[Value, ...]:
     """Also gives each sequence's length, for `Attention`. Type 0 says that the model has no use for that."""
     require_rank(tokens, 2, 2)
-    total = b.gather(token_table, tokens, 0)
+    total = b.widen(b.gather(token_table, tokens, 0))
     total = keeping_shape(
         b, "add", total, b.gather(position_table, positions or counting(b, 0, tokens.shape[1], 1, I64), 0)
     )
@@ -147,4 +156,4 @@ def embed(
         total = keeping_shape(b, "add", total, b.gather(segment_table, segments, 0))
     flags = b.cast(b.map("eq", mask, 1), I32) if mask else b.broadcast(b.constant(0, I32), tokens.shape)
     (y,) = layer_norm(b, total, scale, offset, epsilon=epsilon, outputs=1)
-    return y, b.reduce(flags, "sum", [1], keep_axes=False), total
+    return b.cast(y, token_table.dtype), b.reduce(flags, "sum", [1], keep_axes=False), b.cast(total, token_table.dtype)
