@@ -15,6 +15,7 @@ from dualnet.ops.builder import Builder
 from dualnet.ops.fourier import Fourier, ShortTimeFourier
 from dualnet.ops.indexing import FlatIndex, GatherElements
 from dualnet.ops.integer import IntegerConv, IntegerLayer, IntegerMatMul, integer_layer
+from dualnet.ops.log_sum_exp import LogSoftmax
 from dualnet.ops.ordering import Cumulative, TopK
 from dualnet.ops.quantization import Dequantize, Extremes, Lookup, Quantize
 from dualnet.ops.roi_align import RoiAlign
@@ -60,6 +61,9 @@ def _ordering() -> Iterator[Case]:
         yield _case(TopK(0, k, largest), f"ties_{k}_{'largest' if largest else 'smallest'}", fed(75, values=_TIES))
     yield _case(TopK(1, 11), "i64", fed(2, 45, dtype="i64", values=_HUGE))
     yield _case(TopK(1, 11), "u8", fed(2, 45, dtype="u8", between=(0, 256)))
+
+    yield _case(LogSoftmax(1), "rows", fed(3, 37, between=(-30, 30)), exact=False)
+    yield _case(LogSoftmax(1), "extremes", fed(13, 2, 3, values=_TIES), exact=False)
 
     yield _case(Cumulative(1, "sum"), "along", fed(3, 131), exact=False)
     yield _case(Cumulative(1, "sum"), "across", fed(2, 67, 11), exact=False)

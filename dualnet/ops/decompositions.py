@@ -19,6 +19,7 @@ from dualnet.ops.convolution import Conv, ConvTranspose
 from dualnet.ops.elementwise import Fused
 from dualnet.ops.fourier import Fourier, ShortTimeFourier
 from dualnet.ops.indexed_forms import scatter_directly, select_by_suppression
+from dualnet.ops.log_sum_exp import LogSoftmax, log_softmax_in_parts
 from dualnet.ops.movement import Pad
 from dualnet.ops.overlap_add import overlap_add
 from dualnet.ops.phases import by_phases
@@ -101,6 +102,7 @@ def _pool(op: Pool, b: Builder, x: Value) -> Value | None:
     return x
 
 
+decompose.register(LogSoftmax, log_softmax_in_parts)
 decompose.register(Scatter, scatter_directly)
 decompose.register(SelectBoxes, select_by_suppression)
 decompose.register(Fourier, by_chirps)

@@ -15,12 +15,13 @@ from dualnet.ir.expr import F32, F64, I64, compute_dtype
 from dualnet.ir.graph import Node
 from dualnet.ir.sizes import typical
 from dualnet.ops.elementwise import unfuse
+from dualnet.ops.log_sum_exp import LogSoftmax
 from dualnet.ops.pooling import lowest
 from dualnet.ops.reduction import ArgReduce, AxisOp, Normalize, Reduce, Softmax
 from dualnet.schedule import Task
+from dualnet_cpu.codegen import functions
 from dualnet_cpu.codegen.emitter import Emitter
 from dualnet_cpu.codegen.expressions import from_libm, maximum, minimum
-from dualnet_cpu.codegen.functions import exp_of_negative
 from dualnet_cpu.codegen.native import routine
 from dualnet_cpu.codegen.vectors import Vec
 from dualnet_cpu.kernels.common.families import family
@@ -29,6 +30,7 @@ from dualnet_cpu.kernels.common.sink import Cursor, Form, epilogue_of, locate, l
 from dualnet_cpu.kernels.common.sweep import block_of, sweep
 
 Combine = Callable[[Vec, Vec], Vec]
+_FROM_LIBM = partial(from_libm, "exp"), partial(from_libm, "log1p")
 _CHAINS = 2  # vectors that are summed side by side
 _PARTIAL_TERMS = 128  # long sums are sums of sums, which round less
 _COMBINE: dict[str, Combine] = {"sum": operator.add, "prod": operator.mul, "max": maximum, "min": minimum}
@@ -94,8 +96,13 @@ def _reduce(line: _Line, mode: str, dtype: np.dtype, term: Callable[[Vec], Vec] 
 
 def _compute(line: _Line, mode: str, dtype: np.dtype, epsilon: Vec) -> None:
     e = line.e
-    if mode == "softmax":
-        exp = exp_of_negative if dtype == F32 else partial(from_libm, "exp")
+    exp, log1p = (functions.exp_of_negative, functions.log1p) if dtype == F32 else _FROM_LIBM
+    if mode == "log_softmax":  # the peak's 1 stays out of the sum that it would swamp
+        top = line.fold(e.max, -math.inf, dtype, lambda x, _: x)
+        others = _reduce(line, "sum", dtype, lambda x: e.select(x.eq(top), 0, exp(x - top)))
+        logarithm = log1p(others + (_reduce(line, "sum", dtype, lambda x: x.eq(top).cast(dtype)) - 1))
+        line.put_each(lambda x: x - top - logarithm)
+    elif mode == "softmax":
         top = line.fold(e.max, -math.inf, dtype, lambda x, _: x)  # a NaN shows in the sum
         scale = 1 / _reduce(line, "sum", dtype, lambda x: exp(x - top))
         line.put_each(lambda x: exp(x - top) * scale)
@@ -127,14 +134,16 @@ def reduce_lines(e: Emitter, mode: str, along: bool, form: Form) -> None:
             _compute(_Line(e, cursor, lines.length, lanes, column, mask), mode, dtype, epsilon)
 
 
-@family(Reduce, ArgReduce, Softmax, Normalize, fuses=True)
+@family(Reduce, ArgReduce, Softmax, LogSoftmax, Normalize, fuses=True)
 def reduction(node: Node, machine: Machine) -> Iterator[CpuKernel]:
     op = unfuse(node)[0]
     assert isinstance(op, AxisOp)
     if isinstance(op, Reduce | ArgReduce):
         mode = "arg" * isinstance(op, ArgReduce) + op.mode
+    elif isinstance(op, Normalize):
+        mode = "layer_norm" if op.centred else "rms_norm"
     else:
-        mode = ("layer_norm" if op.centred else "rms_norm") if isinstance(op, Normalize) else "softmax"
+        mode = "log_softmax" if isinstance(op, LogSoftmax) else "softmax"
     name = f"reduce_{mode}" if isinstance(op, Reduce) else mode
     yield CpuKernel(name=name, launches=partial(_launches, machine, op, mode))
 
@@ -154,6 +163,6 @@ def _launches(machine: Machine, op: AxisOp, mode: str, task: Task) -> list[Launc
         sink = make_sink(tensors, expr, operands, [*others[:-1], line], others[-1])
         rows, columns = sink.rows // line[0], sink.columns
     record = _Lines(sink.words, line[0], np.float64(op.epsilon if isinstance(op, Normalize) else 0))
-    per_vector = {"softmax": 24, "layer_norm": 6, "rms_norm": 4}.get(mode, 2)
+    per_vector = {"softmax": 24, "log_softmax": 16, "layer_norm": 6, "rms_norm": 4}.get(mode, 2)
     cycles = math.prod(x.shape) * per_vector / (machine.target.vector_bytes // 4) + 30 * rows
     return [sweep(machine, reduce_lines.address(mode, along, sink.form), record, rows, columns, cycles)]

@@ -83,10 +83,8 @@ def update_cache(
     first = b.constant(0, I64) if starts is None else b.reshape(b.cast(starts, I64), (batch, 1))
     places = b.broadcast(b.map("add", first, iota(b, count)), (batch, count))
     places = b.map(lambda p: where(p < 0, capacity, call("mod", p, capacity) if mode == "circular" else p), places)
-    rows = b.broadcast(b.unsqueeze(iota(b, batch), 1), places.shape)
-    indices = b.concat([b.unsqueeze(rows, 2), b.unsqueeze(places, 2)], 2)
-    written = shared.scatter_nd(b, move_axis(b, cache, axis, 1), indices, move_axis(b, update, axis, 1), "none")
-    return move_axis(b, written, 1, axis)
+    places = b.reshape(places, (batch, *[1] * (axis - 1), count, *[1] * (cache.rank - 1 - axis)))
+    return b.add(Scatter("none", axis), cache, b.broadcast(places, update.shape), update)
 
 
 @op("OneHot")

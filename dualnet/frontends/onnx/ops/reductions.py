@@ -9,10 +9,10 @@ from dualnet.frontends.onnx.ops.common import along, read_int, read_optional
 from dualnet.frontends.onnx.registry import Ints, op
 from dualnet.frontends.ops.axes import cumulative
 from dualnet.frontends.ops.indexing import iota
-from dualnet.ir.expr import F64, Term, call, where
+from dualnet.ir.expr import F64
 from dualnet.ir.graph import Value
 from dualnet.ops.builder import Builder, normalize_axis
-from dualnet.ops.log_sum_exp import log_sum_exp
+from dualnet.ops.log_sum_exp import LogSoftmax, less_peak, log_sum_exp
 from dualnet.ops.ordering import TopK
 from dualnet.ops.reduction import ArgReduce, Softmax
 
@@ -31,15 +31,9 @@ def sum_of_squares(b: Builder, x: Value, axes: Sequence[int]) -> Value:
     return b.reduce(b.map("mul", b.widen(x), x), "sum", axes)
 
 
-def _finite_or_zero(x: Term) -> Term:
-    return where(call("abs", x) < float("inf"), x, 0)
-
-
-def _shifted_log_sum_exp(b: Builder, x: Value, axes: Sequence[int]) -> tuple[Value, Value, Value]:
-    """`x` less its peak, that peak, and the log-sum-exp of the former."""
-    peak = b.map(_finite_or_zero, b.reduce(_real(b, x), "max", axes))
-    shifted = b.map("sub", _real(b, x), peak)
-    return shifted, peak, log_sum_exp(b, shifted, axes)
+def _log_sum_exp(b: Builder, x: Value, axes: Sequence[int]) -> Value:
+    shifted, peak = less_peak(b, _real(b, x), axes)
+    return b.map("add", peak, log_sum_exp(b, shifted, axes))
 
 
 _REDUCTIONS: dict[str, Reduction] = {
@@ -47,7 +41,7 @@ _REDUCTIONS: dict[str, Reduction] = {
     "ReduceL1": lambda b, x, axes: b.reduce(b.map("abs", x), "sum", axes),
     "ReduceL2": lambda b, x, axes: b.map("sqrt", sum_of_squares(b, _real(b, x), axes)),
     "ReduceLogSum": lambda b, x, axes: b.map("log", b.reduce(_real(b, x), "sum", axes)),
-    "ReduceLogSumExp": lambda b, x, axes: b.map("add", *_shifted_log_sum_exp(b, x, axes)[1:]),
+    "ReduceLogSumExp": _log_sum_exp,
     "ReduceSumSquare": sum_of_squares,
 }
 
@@ -92,8 +86,7 @@ def softmax(b: Builder, x: Value, axis: int) -> Value:
 
 
 def _log_softmax(b: Builder, x: Value, axis: int) -> Value:
-    shifted, _, total = _shifted_log_sum_exp(b, x, [axis])
-    return b.cast(b.map("sub", shifted, total), x.dtype)
+    return b.add(LogSoftmax(axis), x)
 
 
 def _hardmax(b: Builder, x: Value, axis: int) -> Value:

@@ -9,6 +9,7 @@ from dualnet.frontends.tflite.registry import Node, integers, lowers
 from dualnet.ir.expr import call
 from dualnet.ir.graph import Value
 from dualnet.ops.builder import Builder, normalize_axis
+from dualnet.ops.log_sum_exp import LogSoftmax
 from dualnet.ops.lrn import lrn
 from dualnet.ops.reduction import ArgReduce, Softmax
 
@@ -42,8 +43,7 @@ def softmax(b: Builder, node: Node, x: Value) -> Value:
 
 @lowers("LOG_SOFTMAX")
 def log_softmax(b: Builder, node: Node, x: Value) -> Value:
-    shifted = b.map("sub", x, b.reduce(x, "max", [-1]))
-    return b.map("sub", shifted, b.map("log", b.reduce(b.map("exp", shifted), "sum", [-1])))
+    return b.add(LogSoftmax(x.rank - 1), x)
 
 
 @lowers("L2_NORMALIZATION", builtin(12, activation=ACTIVATION))
