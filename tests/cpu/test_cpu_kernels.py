@@ -206,6 +206,14 @@ def test_scalar_op(name, dtype):
     np.testing.assert_allclose(got, want, rtol=6e-7 * (want.dtype.kind == "f"), atol=2e-38)
 
 
+@pytest.mark.parametrize("name", ["sin", "cos", "atan"])
+def test_angles_keep_their_digits_near_zeros_and_far_out(name):
+    quarter_turns = np.arange(-(2**21), 2**21, 37) * (np.pi / 2)
+    x = np.concatenate([quarter_turns, np.linspace(-9, 9, 100_000), np.geomspace(1e-30, 3e38, 9999)]).astype("f4")
+    want = getattr(np, name.replace("atan", "arctan"))(x.astype("f8"))
+    np.testing.assert_allclose(compute(lambda b, x: b.map(name, x), x, backend="cpu"), want, rtol=4e-7)
+
+
 def test_nan_literal_survives_max():
     got = compute(lambda b, x: b.map(lambda v: call("max", v, np.nan), x), random((9,)), backend="cpu")
     assert np.isnan(got).all()

@@ -11,7 +11,7 @@ from collections.abc import Callable, Sequence
 
 from dualnet.ir.expr import F32, Expr
 from dualnet.ops.quantization import rounded_byte
-from dualnet_cpu.codegen import functions
+from dualnet_cpu.codegen import angles, functions
 from dualnet_cpu.codegen.emitter import Emitter
 from dualnet_cpu.codegen.halves import narrow, widen
 from dualnet_cpu.codegen.rounding import has_packs, nearest_byte
@@ -72,6 +72,7 @@ _ANY_TYPE: dict[str, Callable[..., Vec]] = {
     "logistic": lambda x: 1 / (from_libm("exp", -x) + 1),
 }
 _FLOAT32 = {name: getattr(functions, name) for name in ("exp", "expm1", "log", "log1p", "tanh", "erf", "logistic")}
+_FLOAT32 |= {"sin": angles.sin, "cos": angles.cos, "atan": angles.atan}
 
 
 def cost(expr: Expr) -> int:

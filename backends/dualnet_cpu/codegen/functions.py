@@ -24,7 +24,7 @@ _LN2_HIGH = 0.693359375  # has few bits, so that its multiples are exact
 _LN2_LOW = math.log(2) - _LN2_HIGH
 
 
-def _polynomial(x: Vec, coefficients: Sequence[float]) -> Vec:
+def polynomial(x: Vec, coefficients: Sequence[float]) -> Vec:
     total = x.e.constant(coefficients[-1], x.dtype, x.lanes)
     for coefficient in coefficients[-2::-1]:
         total = x.e.fma(total, x, coefficient)
@@ -37,7 +37,7 @@ def _split_exp(x: Vec) -> tuple[Vec, Vec]:
     shifted = e.fma(x, 1 / math.log(2), _ROUNDER)
     n = shifted - _ROUNDER
     r = e.fma(n, -_LN2_LOW, e.fma(n, -_LN2_HIGH, x))
-    return e.fma(r * r, _polynomial(r, _EXPM1), r), shifted.view(I32) - e.constant(_ROUNDER, F32).view(I32)
+    return e.fma(r * r, polynomial(r, _EXPM1), r), shifted.view(I32) - e.constant(_ROUNDER, F32).view(I32)
 
 
 def _power_of_two(n: Vec) -> Vec:
@@ -75,7 +75,7 @@ def log(x: Vec) -> Vec:
     mantissa = (bits - (exponent << 23)).view(F32)  # between sqrt(1/2) and sqrt(2)
     s = (mantissa - 1) / (mantissa + 1)
     n = e.select(tiny, exponent - 23, exponent).cast(F32)
-    result = e.fma(n, _LN2_HIGH, e.fma(n, _LN2_LOW, s * _polynomial(s * s, _LOG)))
+    result = e.fma(n, _LN2_HIGH, e.fma(n, _LN2_LOW, s * polynomial(s * s, _LOG)))
     special = e.select(x.eq(0), -math.inf, e.select(x < 0, math.nan, x))
     return e.select((x > 0) & (x < math.inf), result, special)
 
@@ -87,7 +87,7 @@ def log1p(x: Vec) -> Vec:
 
 def _saturating(x: Vec, limit: float, fit: Sequence[Sequence[float]]) -> Vec:
     square = x.e.min(x * x, limit**2)
-    return x.e.min(x.e.max(x * _polynomial(square, fit[0]) / _polynomial(square, fit[1]), -1), 1)
+    return x.e.min(x.e.max(x * polynomial(square, fit[0]) / polynomial(square, fit[1]), -1), 1)
 
 
 def tanh(x: Vec) -> Vec:
