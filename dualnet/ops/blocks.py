@@ -76,6 +76,8 @@ class OnBlocks(Op):
 class DequantizeBlocks(OnBlocks):
     """The matrix itself."""
 
+    shows_when_folded = True
+
     def infer(self, *matrix: Value) -> Type:
         return Type((self.rows_of(*matrix), self.depth), matrix[1].dtype)
 

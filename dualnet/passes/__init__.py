@@ -14,6 +14,7 @@ from dualnet.passes import decoders, fold, narrowing, patterns, regroup, scaling
 from dualnet.passes.binary import binarise
 from dualnet.passes.fuse import fuse
 from dualnet.passes.integers import find_integer_layers
+from dualnet.passes.packed_weights import keep_blocks_packed
 from dualnet.passes.padding import spell_out_padding
 from dualnet.passes.precision import store_halves
 from dualnet.passes.rewrite import Rewriter, Rule, rewrite
@@ -40,6 +41,7 @@ def pipeline(backend: Backend, options: Options, binary: bool = True) -> list[tu
     if options.optimize:
         simplifications = (simplify.simplify_arithmetic, simplify.skip_broadcasts, simplify.share_weights)
         passes += [
+            ("packed_weights", rules(keep_blocks_packed)),
             ("simplify", rules(simplify.merge_views, *simplifications, simplify.merge_repeats())),
             ("recognise", rules(*patterns.RULES, *decoders.RULES)),
             ("caches", partial(decoders.take_over, limits=options.limits)),

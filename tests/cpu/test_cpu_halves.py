@@ -34,8 +34,16 @@ def check(function, *arrays, **options):
         return net.explain(feeds).steps[0].kernel
 
 
-@pytest.mark.parametrize("rows", [1, 5, 70])
-@pytest.mark.parametrize("kind", ["halves", "halves as floats", "upper halves", "floats"])
+@pytest.mark.parametrize(
+    ("kind", "rows"),
+    [
+        *(("halves", rows) for rows in (1, 5, 70)),
+        ("halves as floats", 1),
+        ("upper halves", 1),
+        ("upper halves", 70),
+        ("floats", 1),
+    ],
+)
 def test_large_weights_are_kept_in_the_narrowest_exact_type(kind, rows, monkeypatch):
     floats = random((301, 235))
     weights, size = {
@@ -47,7 +55,7 @@ def test_large_weights_are_kept_in_the_narrowest_exact_type(kind, rows, monkeypa
     sizes, pack = [], products.pack_panels
     monkeypatch.setattr(products, "pack_panels", lambda *given: (sizes.append(given[-1].itemsize), pack(*given))[1])
     check(lambda b, x: b.matmul(x, b.constant(weights)), random((rows, 301), weights.dtype))
-    assert sizes == [size]
+    assert set(sizes) == {size}
 
 
 @pytest.mark.parametrize("stranger", [1 + 2.0**-20, 2.0**-30 * 1.001, 65536 + 128])

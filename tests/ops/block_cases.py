@@ -98,6 +98,7 @@ def emulate_tensor_cores(monkeypatch):
             return text
         text = text.replace(read("blocks_halves"), _EMULATED_HALVES)
         text = text.replace("multiply_words(Weights", "multiply_in(local uint *exchange, Weights")
+        text = text.replace("(ROW_TILES <= 2 ? 4 : 2)", "(2)")
         text = text.replace("multiply_words(", "multiply_in(exchange, ")
         return text.replace(start, f"{start} local uint exchange[6 * GROUP];")
 

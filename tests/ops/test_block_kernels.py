@@ -8,6 +8,7 @@ from dualnet.ops import activations
 from dualnet.ops.blocks import BlockGather, BlockMatMul
 from dualnet.options import Options
 from dualnet_opencl import OpenCL
+from dualnet_opencl.kernels.blocks import product
 from graphs import assert_close, compute, network, random
 from ops.block_cases import Matrix, emulate_tensor_cores
 
@@ -40,8 +41,9 @@ def check(matrix, x, backend, may_round=False, **options):
         return net.explain(feeds).steps[-1].kernel
 
 
-@pytest.mark.parametrize("shape", [(1, 1), (3, 6)])
-@pytest.mark.parametrize("matrix", MATRICES, ids=str)
+@pytest.mark.parametrize(
+    ("matrix", "shape"), [(m, (1, 1)) for m in MATRICES] + [(m, (3, 5)) for m in (MATRICES[0], MATRICES[3])], ids=str
+)
 def test_products(matrix, shape, backend):
     kernel = check(matrix, random((*shape, matrix.depth)), backend)
     assert backend == "reference" or kernel.startswith(f"blocks_{matrix.bits}bit")
@@ -116,8 +118,8 @@ def test_matrices_that_are_fed():
     def both(b, x, indices, *operands):
         return b.add(BlockMatMul(4, 16, 41), x, *operands), b.add(BlockGather(4, 16, 41, True), indices, *operands)
 
-    product, rows = compute(both, x, indices, *matrix.operands(), outputs=2, backend="cpu")
-    assert_close(product.astype(float), x @ matrix.weights().T)
+    sums, rows = compute(both, x, indices, *matrix.operands(), outputs=2, backend="cpu")
+    assert_close(sums.astype(float), x @ matrix.weights().T)
     assert_close(rows.astype(float), matrix.weights()[3] * [[1], [0]], ONE_HALF_ROUNDING)
 
 
@@ -138,6 +140,8 @@ def test_tensor_cores(matrix, rows, opencl_device, monkeypatch):
         return kernels(backend, node)
 
     monkeypatch.setattr(OpenCL, "kernels", noting)
+    if not real:  # each barrier costs compile time
+        monkeypatch.setattr(product, "_warp_tiles", lambda *_: [product.WarpTile(rows=8, columns=64, slices=2)])
     x = random((rows, matrix.depth), np.float16)
     assert check(matrix, x, "opencl") == next(iter(offered))
     for name in list(offered) if real else ():

@@ -1,5 +1,6 @@
 """A matrix that a network both gathers from and multiplies by is held once."""
 
+import ml_dtypes
 import numpy as np
 import pytest
 
@@ -69,4 +70,16 @@ def test_packed_weights(native_backend, large_packings):
     constants = {"codes": codes.reshape(301, 8, 16), "scales": scales, "shape": ints(301, 128)}
     got = load(model(nodes, {"ids": IDS}, "y", constants), native_backend, strict=True).run({"ids": IDS})["y"]
     assert_close(got.astype(float), matrix.weights()[IDS] @ matrix.weights().T)
+    assert len(large_packings) == 1
+
+
+def test_weights_that_are_dequantised_first(native_backend, large_packings):
+    levels, scales = (
+        random((301, 256), np.int8).astype(ml_dtypes.int4),
+        Matrix(depth=256, columns=301, scales="bfloat16").parts()[1],
+    )
+    nodes = [node("DequantizeLinear", "levels,scales", "table", block_size=32), *FORMS["transposed"][0]]
+    net = load(model(nodes, {"ids": IDS}, "y", {"levels": levels, "scales": scales}), native_backend, strict=True)
+    table = levels.astype(float) * scales.repeat(32, 1)
+    assert_close(net.run({"ids": IDS})["y"].astype(float), table[IDS] @ table.T)
     assert len(large_packings) == 1

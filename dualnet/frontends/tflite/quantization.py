@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from dualnet.errors import ModelError, UnsupportedError
+from dualnet.frontends.ops.blocks import dequantized_blocks
 from dualnet.frontends.tflite import weights
 from dualnet.frontends.tflite.flatbuffer import Table
 from dualnet.frontends.tflite.model import Subgraph, Tensor, pick
@@ -25,12 +26,15 @@ class Quantization:
     zero_point: np.ndarray
     """Both are float32, and scalars or shaped to broadcast against the tensor."""
     block: int = 0
-    """If set, they broadcast once the tensor's last axis is split into blocks of this size."""
+    """If set, they have one value for each block of this size along the tensor's last axis."""
+    bits: int = 8
 
     def dequantize(self, b: Builder, x: Value) -> Value:
-        blocks = b.reshape(x, (*x.shape[:-1], -1, self.block)) if self.block else x
         zero = b.constant(self.zero_point, x.dtype if self._zero_fits(x.dtype) else F32)
-        return b.reshape(b.add(Dequantize(), blocks, b.constant(self.scale, F32), zero), x.shape)
+        scale = b.constant(self.scale, F32)
+        if self.block:
+            return dequantized_blocks(b, x, scale, b.broadcast(zero, scale.shape), x.rank - 1, self.block, self.bits)
+        return b.add(Dequantize(), x, scale, zero)
 
     def quantize(self, b: Builder, x: Value, dtype: np.dtype) -> Value:
         if self.block:
@@ -71,7 +75,7 @@ def _blockwise(tensor: Tensor, details: Table, subgraph: Subgraph, limits: Limit
     block = details.scalar(2, "i")
     if block < 1 or not tensor.shape or tensor.shape[-1] % block:
         raise _misfit(tensor, f"blocks of {block}")
-    shape = (*tensor.shape[:-1], tensor.shape[-1] // block, 1)
+    shape = (*tensor.shape[:-1], tensor.shape[-1] // block)
 
     def per_block(index: int) -> np.ndarray:
         source = pick(subgraph.tensors, index, "tensor")
@@ -81,7 +85,7 @@ def _blockwise(tensor: Tensor, details: Table, subgraph: Subgraph, limits: Limit
 
     zero_points = details.scalar(1, "i")
     zero_point = np.zeros((), F32) if zero_points == -1 else per_block(zero_points)
-    return Quantization(per_block(details.scalar(0, "i")), zero_point, block)
+    return Quantization(per_block(details.scalar(0, "i")), zero_point, block, weights.bits_of(tensor))
 
 
 def _misfit(tensor: Tensor, what: str) -> ModelError:

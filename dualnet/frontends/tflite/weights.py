@@ -37,13 +37,13 @@ def load(tensor: Tensor, limits: Limits) -> Constant:
     return Constant(shape, dtype, densify)
 
 
-def _bits(tensor: Tensor) -> int:
+def bits_of(tensor: Tensor) -> int:
     narrow = schema.NARROW_TYPES.get(tensor.type)
     return narrow[0] if narrow else 8 * schema.PLAIN_TYPES[tensor.type].itemsize
 
 
 def _elements(tensor: Tensor, dtype: np.dtype, count: int) -> Callable[[], np.ndarray]:
-    bits = _bits(tensor)
+    bits = bits_of(tensor)
     size = ceil_div(count * bits, 8)
     if len(tensor.data) < size:
         raise ModelError(
@@ -85,7 +85,7 @@ def _sparse_places(tensor: Tensor, sparsity: Table) -> np.ndarray:
         strides[axis] *= block
 
     lists = [(_indices(level, 2), _indices(level, 4)) for level in levels]
-    most = max([len(tensor.data) * 8 // _bits(tensor), *(len(segments) for segments, _ in lists)])
+    most = max([len(tensor.data) * 8 // bits_of(tensor), *(len(segments) for segments, _ in lists)])
     places = np.zeros(1, np.int64)
     for axis, level, (segments, indices) in zip(order, levels, lists, strict=True):
         if level.scalar(0, "b") == _DENSE:

@@ -162,3 +162,37 @@ def test_the_peer_may_round_where_we_do_not():
     report = dn.crosscheck(proto, feeds, backends=("reference", "onnxruntime"))
     assert report.ok
     assert 1e-4 < max(step.error for step in report.steps) < 2e-2
+
+
+READERS = {  # the axis of the blocks, the nodes that read the weights "w", and the op that is left of all that
+    "MatMul": (0, [node("MatMul", "x,w")], "BlockMatMul"),
+    "Transpose": (1, [node("Transpose", "w", "turned"), node("MatMul", "x,turned")], "BlockMatMul"),
+    "Gemm": (1, [node("Gemm", "x,w", transB=1)], "BlockMatMul"),
+    "Gather": (1, [node("Gather", "w,ids")], "BlockGather"),
+    "Gather of columns": (0, [node("Gather", "w,ids", axis=1)], "BlockGather"),
+    "blocks across the sums": (1, [node("MatMul", "x,w")], "MatMul"),
+}
+
+
+@pytest.mark.parametrize("has_zeros", [False, True])
+@pytest.mark.parametrize("dtype", [ml_dtypes.int4, ml_dtypes.uint4, np.int8, np.uint8])
+@pytest.mark.parametrize("reader", READERS)
+def test_weights_that_are_dequantised_first_stay_packed(reader, dtype, has_zeros):
+    (axis, nodes, op), feeds = READERS[reader], {"x": random((2, 41)), "ids": ints([3, -1], [0, 40])}
+    shape = [(3, 41), (41, 3)][axis]
+    constants = {"levels": random((41, 41), np.int8).astype(dtype), "scales": random(shape)}
+    constants |= {"zeros": random(shape, np.int8).astype(dtype)} if has_zeros else {}
+    proto = model(
+        [node("DequantizeLinear", ",".join(constants), "w", axis=axis, block_size=16), *nodes], feeds, "y", constants
+    )
+    agree(proto, feeds)
+    agree(proto, feeds, optimize=False)
+    (step,) = (step for step in load(proto, "cpu").explain(feeds).steps if step.op != "copy")
+    assert step.op == op
+    assert op == "MatMul" or f"{ml_dtypes.iinfo(dtype).bits}bit" in step.kernel
+
+
+def test_a_table_of_small_floats_with_one_scale():
+    data = random((5, 20)).astype(ml_dtypes.float8_e4m3fn)
+    (got,) = run(*gathering(data, ints(4, 0), np.float32([[0.5]]), block_size=0))
+    assert_close(got, data[[4, 0]].astype(np.float32) / 2)

@@ -100,13 +100,15 @@ def test_bfloat16_weights():
     assert_layer_has_weights(Tensor("bfloat16", real.shape, data=real.view(np.uint16)[:, 1::2].tobytes()), real)
 
 
-def test_weights_quantised_in_blocks():
-    values, scales, graph = ints((3, 8), -8, 8), random((3, 2), np.float16), File().main
-    details = table("BlockwiseQuantization", scales=graph.add(scales), zeroPoints=-1, blockSize=4)
+@pytest.mark.parametrize(("block", "last_op"), [(4, "Gather"), (16, "BlockGather")])
+def test_weights_quantised_in_blocks(block, last_op):
+    values, scales, graph = ints((3, 2 * block), -8, 8), random((3, 2), np.float16), File().main
+    details = table("BlockwiseQuantization", scales=graph.add(scales), zeroPoints=-1, blockSize=block)
     quantization = table("QuantizationParameters", detailsType=2, details=details)
     stored = Tensor("int4", values.shape, data=packed(values, 4), fields={"quantization": quantization})
-    (got,) = run(graph.gives(graph.op("EMBEDDING_LOOKUP", [fed(np.array([2, 0], np.int32)), stored])))
-    assert_close(got, (values * scales.astype(np.float32).repeat(4, 1))[[2, 0]].astype(np.float32))
+    file = graph.gives(graph.op("EMBEDDING_LOOKUP", [fed(np.array([2, 0], np.int32)), stored]))
+    assert_close(*run(file), (values * scales.astype(np.float32).repeat(block, 1))[[2, 0]].astype(np.float32))
+    assert dn.load(file.content(), backend="reference").explain(file.feeds).steps[-1].op == last_op
 
 
 def test_weights_behind_the_tables():

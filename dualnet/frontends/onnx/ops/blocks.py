@@ -10,7 +10,7 @@ from dualnet.errors import require
 from dualnet.frontends.onnx.datatypes import NARROW
 from dualnet.frontends.onnx.ops.common import keeping_shape
 from dualnet.frontends.onnx.registry import MICROSOFT, Ints, op
-from dualnet.frontends.ops.blocks import dequantized_blocks
+from dualnet.frontends.ops.blocks import block_shape, dequantized_blocks
 from dualnet.ir.expr import F32
 from dualnet.ir.graph import Value
 from dualnet.ops.blocks import BLOCK_GRAIN, U8, BlockGather, BlockMatMul, OnBlocks, gather_leniently, unpacked
@@ -96,13 +96,18 @@ def gather_from_packed_weights(
     if data.dtype.kind != "f" or block_size:
         _check_block_size(block_size)
     if narrow := NARROW.get(narrow_inputs[0]):
-        table = dequantized_blocks(b, data, scales, zeros, across, block_size or data.shape[across], narrow.bits)
+        size = block_size or max(data.shape[across], 1)
+        scales = b.broadcast(scales, block_shape(data, across, size)) if data.dtype.kind == "f" else scales
+        table = dequantized_blocks(b, data, scales, zeros, across, size, narrow.bits)
         return gather_leniently(b, table, indices, along)
     require(data.dtype == U8, f"its data must be uint8 or have a narrow type, but is {data}")
     form = BlockGather(bits, block_size, data.shape[-1] * 8 // bits, lenient=True)
     if (data.rank, along, across) == (2, 0, 1):
         filled = b.pad(data, (0, 0), (0, form.row_bytes - data.shape[1]))
         return b.add(form, indices, *_matrix(b, form, data.shape[0], filled, scales, zeros))
-    zeros = b.narrow(unpacked(b, zeros, bits), -1, 0, scales.shape[-1]) if zeros else b.constant(form.usual_zero, U8)
+    if zeros:
+        zeros = b.narrow(unpacked(b, zeros, bits), -1, 0, scales.shape[-1])
+    else:
+        zeros = b.broadcast(b.constant(form.usual_zero, U8), scales.shape)
     table = dequantized_blocks(b, unpacked(b, data, bits), scales, zeros, across, block_size, bits)
     return gather_leniently(b, table, indices, along)

@@ -10,15 +10,14 @@ from dualnet.errors import require
 from dualnet.frontends.onnx.datatypes import NARROW, native
 from dualnet.frontends.onnx.ops.common import along, keeping_shape, scalar
 from dualnet.frontends.onnx.ops.windows import kernel_window, make_window
-from dualnet.frontends.onnx.registry import op
-from dualnet.frontends.ops.indexing import iota
+from dualnet.frontends.onnx.registry import Ints, op
+from dualnet.frontends.ops.blocks import dequantized_blocks, spread_over_blocks
 from dualnet.ir.expr import F32, I32
 from dualnet.ir.graph import Value
 from dualnet.ops.builder import Builder, normalize_axis
 from dualnet.ops.elementwise import broadcast_shapes
 from dualnet.ops.integer import IntegerConv, IntegerMatMul, integer_layer
 from dualnet.ops.quantization import Dequantize, Quantize, quantize_by_range
-from dualnet.support.integers import ceil_div
 
 IntegerCode = Literal[0, 2, 3, 4, 5, 6, 21, 22, 25, 26]
 FloatCode = Literal[0, 1, 10]
@@ -30,10 +29,7 @@ def spread(b: Builder, parameter: Value, x: Value, axis: int, block_size: int = 
         return scalar(b, parameter)
     if not block_size:
         return along(b, parameter, x, axis)
-    axis = normalize_axis(axis, x.rank)
-    blocks = (*x.shape[:axis], ceil_div(x.shape[axis], block_size), *x.shape[axis + 1 :])
-    require(parameter.shape == blocks, f"{parameter} does not hold one value for each block of {block_size} in {x}")
-    return b.gather(parameter, b.map("div", iota(b, x.shape[axis]), block_size), axis)
+    return spread_over_blocks(b, parameter, x, normalize_axis(axis, x.rank), block_size)
 
 
 @op("QuantizeLinear", reads_narrow=True)
@@ -74,10 +70,15 @@ def dequantize(
     axis: int = 1,
     block_size: int = 0,
     output_dtype: FloatCode = 0,
+    narrow_inputs: Ints = (0,),
 ) -> Value:
     dtype = native(output_dtype) if output_dtype else scale.dtype
-    zero = spread(b, zero, x, axis, block_size) if zero else b.constant(0, x.dtype)
-    return b.cast(b.add(Dequantize(), x, b.cast(spread(b, scale, x, axis, block_size), F32), zero), dtype)
+    if block_size:
+        bits = NARROW[narrow_inputs[0]].bits if narrow_inputs[0] else 8
+        scale = scale if scale.dtype == dtype else b.cast(scale, F32)
+        return b.cast(dequantized_blocks(b, x, scale, zero, normalize_axis(axis, x.rank), block_size, bits), dtype)
+    zero = spread(b, zero, x, axis) if zero else b.constant(0, x.dtype)
+    return b.cast(b.add(Dequantize(), x, b.cast(spread(b, scale, x, axis), F32), zero), dtype)
 
 
 @op("DynamicQuantizeLinear")
