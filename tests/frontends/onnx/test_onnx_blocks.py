@@ -196,3 +196,14 @@ def test_a_table_of_small_floats_with_one_scale():
     data = random((5, 20)).astype(ml_dtypes.float8_e4m3fn)
     (got,) = run(*gathering(data, ints(4, 0), np.float32([[0.5]]), block_size=0))
     assert_close(got, data[[4, 0]].astype(np.float32) / 2)
+
+
+def test_backends_that_round_differently_clear_each_other():
+    """The layers are heavy enough for each backend to be the other's witness, and the second reads drifted inputs."""
+    sizes = {"K": 256, "N": 256, "block_size": 32, "accuracy_level": 4}
+    nodes = [node(NBITS, "x,codes,scales", "inner", **sizes), node(NBITS, "inner,codes,scales", **sizes)]
+    matrix, feeds = Matrix(depth=256, columns=256, scales="bfloat16"), {"x": random((1, 64, 256))}
+    proto = model(nodes, feeds, "y", dict(zip(("codes", "scales"), matrix.operands(), strict=True)))
+    report = dn.crosscheck(proto, feeds, backends=("opencl", "cpu"))
+    assert report.ok
+    assert {(step.side, step.judge) for step in report.steps} == {("opencl", "cpu"), ("cpu", "float64")}
