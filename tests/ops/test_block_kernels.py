@@ -146,3 +146,12 @@ def test_tensor_cores(matrix, rows, opencl_device, monkeypatch):
     assert check(matrix, x, "opencl") == next(iter(offered))
     for name in list(offered) if real else ():
         assert check(matrix, x, "opencl", kernels={"node": name}) == name
+
+
+def test_tensor_cores_get_an_aligned_copy_of_a_slice(monkeypatch):
+    if not OpenCL(Options()).target.tensor_cores:
+        emulate_tensor_cores(monkeypatch)
+    matrix, x = Matrix(depth=608, zeros="uint8"), random((1, 611), np.float16)
+    net, feeds = network(lambda b, x: matrix.times(b, b.narrow(x, 1, 3, 608)), x, backend="opencl")
+    assert_close(net.run(feeds)["y0"].astype(float), x[:, 3:] @ matrix.weights().T, ONE_HALF_ROUNDING)
+    assert net.explain(feeds).steps[-1].kernel == "blocks_4bit_row_mma"

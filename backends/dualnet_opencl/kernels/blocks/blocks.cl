@@ -5,7 +5,7 @@
 #define BLOCK_WORDS (BLOCK / WORD_TERMS)
 #define CODE_MASK ((1u << BITS) - 1)
 
-#define CODES(column, word) codes_load((uint)(column) / PANEL, word, (uint)(column) % PANEL)
+#define WORDS(column, word) codes_load((uint)(column) / PANEL, word, (uint)(column) % PANEL)
 #define SCALES(column, word) scales_load((uint)(column) / PANEL, (uint)(word) / BLOCK_WORDS, (uint)(column) % PANEL)
 #if HAS_ZEROS
 #define ZEROS(column, word) zero_points_load((uint)(column) / PANEL, (uint)(word) / BLOCK_WORDS, (uint)(column) % PANEL)

@@ -20,7 +20,7 @@ KERNEL(blocks_mma) {
         int start = first + 4 * AT_ONCE * slice + lane % 4;
         UNROLL for (int i = 0; i < AT_ONCE; i++) {
             int word = min(start + 4 * i, n.words - 1);
-            words[i] = CODES(present, word), scaled_by[i] = SCALES(present, word);
+            words[i] = WORDS(present, word), scaled_by[i] = SCALES(present, word);
 #if HAS_ZEROS
             centres[i] = convert_uint4(ZEROS(present, word));
 #else

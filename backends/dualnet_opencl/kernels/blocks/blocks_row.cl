@@ -50,7 +50,7 @@ KERNEL(blocks_row) {
         Factors inputs[AT_ONCE];
         UNROLL for (int i = 0; i < AT_ONCE; i++) {  // without a branch, so that all these loads are in flight at once
             int word = min(first + SHARES * i + share, n.words - 1);
-            words[i] = CODES(column, word), scaled_by[i] = SCALES(column, word);
+            words[i] = WORDS(column, word), scaled_by[i] = SCALES(column, word);
 #if HAS_ZEROS
             centres[i] = convert_float4(ZEROS(column, word));
 #else

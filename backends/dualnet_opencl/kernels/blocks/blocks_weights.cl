@@ -3,7 +3,7 @@
 // The weights of one column from `term`, which is a multiple of four.
 INLINE float4 four_weights(PARAMETERS, int column, uint term) {
     uint word = term / WORD_TERMS;
-    uint4 levels = (uint4)(CODES(column, word) >> term % WORD_TERMS * BITS) >> (uint4)(0, 1, 2, 3) * BITS & CODE_MASK;
+    uint4 levels = (uint4)(WORDS(column, word) >> term % WORD_TERMS * BITS) >> (uint4)(0, 1, 2, 3) * BITS & CODE_MASK;
     return (convert_float4(levels) - (float)ZEROS(column, word)) * SCALES(column, word);
 }
 
