@@ -173,6 +173,13 @@ def test_along_an_axis(axis, make):
     check(lambda b, x: b.add(make(axis), x), x)
 
 
+@pytest.mark.parametrize("axis", [0, 2])
+@pytest.mark.parametrize("values", [[-np.inf], [np.inf, 3, -np.inf], [np.nan, *range(30)]])
+def test_the_first_of_equal_maxima_wins(axis, values):
+    x = np.random.default_rng(0).choice(np.float32(values), (19, 3, 53))
+    check(lambda b, x: b.add(ArgReduce(axis, "max"), x), x)
+
+
 @pytest.mark.parametrize(("dtype", "mode"), [("int64", "sum"), ("int32", "mean"), ("bool", "min"), ("uint8", "max")])
 def test_reduction_of_other_types(dtype, mode):
     check(lambda b, x: b.add(Reduce(1, mode), x), random((4, 37), dtype))

@@ -61,17 +61,34 @@ class _Line(NamedTuple):
             for row in self.e.range(start, stop):
                 yield self.cursor.down(row), self.column, self.mask, row.splat(self.lanes)
 
-    def fold(self, combine: Combine, neutral: Any, dtype: np.dtype, term: Callable[[Vec, Vec], Vec]) -> Vec:
-        """Combine `term(value, position)` over the line."""
+    def fold(self, combine: Combine, neutral: Any, dtype: np.dtype, term: Callable[[Vec], Vec]) -> Vec:
+        """Combine `term(value)` over the line."""
         e, start = self.e, self.e.constant(neutral, dtype, self.lanes)
         total, step = e.variable(start), _PARTIAL_TERMS * (self.lanes if self.column is None else 1)
         for first in e.range(0, self.length, step):
             part = e.variable(start)
-            for cursor, column, mask, position in self._walk(first, e.min(first + step, self.length)):
-                value = term(cursor.load(-1, column, self.lanes, mask), position).cast(dtype)
+            for cursor, column, mask, _ in self._walk(first, e.min(first + step, self.length)):
+                value = term(cursor.load(-1, column, self.lanes, mask)).cast(dtype)
                 part.value = combine(part.value, value if mask is None else e.select(mask, value, start))
             total.value = combine(total.value, part.value)
         return total.value.fold(combine) if self.column is None else total.value
+
+    def position_of(self, mode: str, dtype: np.dtype) -> Vec:
+        """Of the first "max" or "min", in one pass. NaN beats any number."""
+        e = self.e
+        best, found = (
+            e.variable(e.constant(_neutral(mode, dtype), dtype, self.lanes)),
+            e.variable(e.constant(0, I64, self.lanes)),
+        )
+        for cursor, column, mask, position in self._walk(0, self.length):
+            x, so_far = cursor.load(-1, column, self.lanes, mask), best.value
+            beats = ~(x <= so_far if mode == "max" else x >= so_far) & so_far.eq(so_far)
+            beats = beats if mask is None else beats & mask
+            best.value, found.value = e.select(beats, x, so_far), e.select(beats, position, found.value)
+        if self.column is not None:
+            return found.value
+        wins = best.value.eq(best.value.fold(_COMBINE[mode])) | best.value.ne(best.value)
+        return e.select(wins, found.value, 1 << 62).fold(e.min)
 
     def put_each(self, function: Callable[[Vec], Vec]) -> None:
         for cursor, column, mask, _ in self._walk(0, self.length):
@@ -91,19 +108,19 @@ def _reduce(line: _Line, mode: str, dtype: np.dtype, term: Callable[[Vec], Vec] 
     if mode == "mean":
         wide = dtype if dtype.kind == "f" else F64
         return (_reduce(line, "sum", wide, term) / line.length.cast(wide)).cast(dtype)
-    return line.fold(_COMBINE[mode], _neutral(mode, dtype), dtype, lambda x, _: term(x))
+    return line.fold(_COMBINE[mode], _neutral(mode, dtype), dtype, term)
 
 
 def _compute(line: _Line, mode: str, dtype: np.dtype, epsilon: Vec) -> None:
     e = line.e
     exp, log1p = (functions.exp_of_negative, functions.log1p) if dtype == F32 else _FROM_LIBM
     if mode == "log_softmax":  # the peak's 1 stays out of the sum that it would swamp
-        top = line.fold(e.max, -math.inf, dtype, lambda x, _: x)
+        top = line.fold(e.max, -math.inf, dtype, lambda x: x)
         others = _reduce(line, "sum", dtype, lambda x: e.select(x.eq(top), 0, exp(x - top)))
         logarithm = log1p(others + (_reduce(line, "sum", dtype, lambda x: x.eq(top).cast(dtype)) - 1))
         line.put_each(lambda x: x - top - logarithm)
     elif mode == "softmax":
-        top = line.fold(e.max, -math.inf, dtype, lambda x, _: x)  # a NaN shows in the sum
+        top = line.fold(e.max, -math.inf, dtype, lambda x: x)  # a NaN shows in the sum
         scale = 1 / _reduce(line, "sum", dtype, lambda x: exp(x - top))
         line.put_each(lambda x: exp(x - top) * scale)
     elif mode in ("layer_norm", "rms_norm"):
@@ -112,8 +129,7 @@ def _compute(line: _Line, mode: str, dtype: np.dtype, epsilon: Vec) -> None:
         scale = 1 / (variance + epsilon.cast(dtype)).apply("sqrt")
         line.put_each(lambda x: (x - mean) * scale)
     elif mode.startswith("arg"):
-        best, never = _reduce(line, mode.removeprefix("arg"), dtype), 1 << 62
-        line.put_one(line.fold(e.min, never, I64, lambda x, at: e.select(x.eq(best) | x.ne(x), at, never)))
+        line.put_one(line.position_of(mode.removeprefix("arg"), dtype))
     else:
         line.put_one(_reduce(line, mode, dtype))
 
