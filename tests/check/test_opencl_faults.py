@@ -25,7 +25,7 @@ FAULTS = {
     ),
     "stale buffer": ("pointwise", "product_tiled", "finish(", "if (n.columns != 40 || row < n.rows - 3) finish("),
     "missing bias": ("dense", "fully_connected", "finish(", "output_store("),
-    "lost partial sum": ("dense", "fully_connected", "[item] = sums[row];", "[item] = item < 8 ? 0 : sums[row];"),
+    "lost partial sum": ("dense", "fully_connected", "item] = sums[row];", "item] = item < 8 ? 0 : sums[row];"),
     "replicated border": ("depthwise", "depthwise", "? cell : (reals)(0)", "? cell : cell"),
     "transposed window": ("depthwise", "depthwise", "weights_load(i, j,", "weights_load(j, i,"),
     "maximum from zero": ("max_pool", "pool", "MAXIMUM ? LOWEST : 0", "0"),

@@ -16,7 +16,7 @@ INLINE float sum_of(Chunk v) { return (v.x + v.y) + (v.z + v.w); }
 #endif
 
 KERNEL(fully_connected) {
-    local float4 shares[ROWS][GROUP / 4];
+    local float4 shares[ROWS * GROUP / 4];
     int item = get_local_id(0), block = get_group_id(0), top = ROWS * peel(&block, n.row_blocks);
     int place = min(8 * block + item % 8, n.width - 1);
     float sums[ROWS];
@@ -34,16 +34,16 @@ KERNEL(fully_connected) {
             }
         }
     }
-    UNROLL for (int row = 0; row < ROWS; row++) ((local float *)shares[row])[item] = sums[row];
-    add_shares(shares[0], GROUP / 4, ROWS);
+    UNROLL for (int row = 0; row < ROWS; row++) ((local float *)shares)[row * GROUP + item] = sums[row];
+    add_shares(shares, GROUP / 4, ROWS);
     int row = item / FINISHERS, own = item % FINISHERS;
     if (row >= ROWS || top + row >= n.rows) return;
 #if CHUNK == 8
     int column = shuffled(8 * block + own);
-    float total = lane_of(total_of_shares(shares[row], GROUP / 4, own / 4), own % 4);
+    float total = lane_of(total_of_shares(shares + row * GROUP / 4, GROUP / 4, own / 4), own % 4);
 #else
     int column = 8 * block + 4 * own;
-    float4 total = total_of_shares(shares[row], GROUP / 4, own);
+    float4 total = total_of_shares(shares + row * GROUP / 4, GROUP / 4, own);
 #endif
     if (column < n.columns) finish(total, 0, top + row, column);
 }
