@@ -50,7 +50,7 @@ def run(arguments: argparse.Namespace) -> int:
             crosscheck, backends=_sides(backend, arguments.against), precision=("f32", precision), **options
         )
         program = None if model is None else read_model(model, Options.parse(options))
-        if program is None or (decoders.is_decoder(program) and not arguments.inputs and not arguments.shape):
+        if program is None or decoders.needs_examples(arguments, program.inputs, program.outputs):
             runs = decoders.runs_of(arguments, custom_ops=options.get("custom_ops", ()))
             report = joined({run.title: check(model=run.model, feeds=run.feeds) for run in runs})
         else:

@@ -1,18 +1,27 @@
-"""`dualnet explain`, and `dualnet profile`, which also times the steps."""
+"""`dualnet explain`, and `dualnet profile`, which also times the steps. Of a decoder they show a token's."""
 
 from __future__ import annotations
 
 import argparse
+from pathlib import Path
 
-from dualnet.cli.common import add_network_arguments, feeds_or_plausible, minding_made_up_inputs, open_network
+from dualnet.cli import decoders
+from dualnet.cli.common import add_network_arguments, feeds_or_plausible, minding_made_up_inputs, network_options
+from dualnet.generation.folder import Folder
+from dualnet.network import Network
 
 add_arguments = add_network_arguments
 
 
 def run(arguments: argparse.Namespace) -> int:
-    with open_network(arguments, crosscheck="off") as network:
+    is_folder = Path(arguments.model).is_dir()
+    model = Folder(arguments.model).model if is_folder else arguments.model
+    with Network(model, **network_options(arguments), crosscheck="off") as network:
         show = network.profile if arguments.command == "profile" else network.explain
-        feeds = feeds_or_plausible(arguments, network.inputs)
-        with minding_made_up_inputs(arguments, network.inputs):
-            print(show(feeds))
+        if is_folder or decoders.needs_examples(arguments, network.inputs, network.outputs):
+            print(show(decoders.examples(arguments, network)[1]))
+        else:
+            feeds = feeds_or_plausible(arguments, network.inputs)
+            with minding_made_up_inputs(arguments, network.inputs):
+                print(show(feeds))
     return 0

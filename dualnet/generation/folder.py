@@ -39,7 +39,7 @@ class Folder:
     def settings(self, name: str) -> dict[str, Any]:
         """A JSON file's content, which is empty if there is no such file."""
         try:
-            content = {} if (text := self.text(name)) is None else json.loads(text)
+            content = {} if (text := self.text(name)) is None else json.loads(text, parse_float=_number)
         except json.JSONDecodeError as error:
             raise ModelError(f"{name} in {self.path} is not JSON: {error}") from error
         if not isinstance(content, dict):
@@ -74,3 +74,8 @@ class Folder:
         if not all(type(token) is int for token in tokens):
             raise ModelError(f"eos_token_id in the settings in {self.path} must be whole numbers, not {named!r}")
         return tokens
+
+
+def _number(text: str) -> float:
+    """JSON does not tell 2.0 from 2."""
+    return int(number) if (number := float(text)).is_integer() else number

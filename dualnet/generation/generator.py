@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import os
 from collections import deque
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -35,10 +37,11 @@ class Generator:
     Many threads may stream at once, each with a cache of its own.
     """
 
-    __module__ = "dualnet"
+    __module__ = "dualnet"  # for pickles
 
     def __init__(self, path: Any, **options: Any) -> None:
-        self._folder = Folder(path)
+        self._origin = os.path.abspath(path) if isinstance(path, str | os.PathLike) else path, options
+        self._folder = Folder(self._origin[0])
         self.network = Network(self._folder.model, **options)
         """The file as it is, for `explain`, `profile` and `crosscheck`. It shares its weights with the generator."""
         self._idle: deque[Cache] = deque(maxlen=1)
@@ -90,6 +93,11 @@ class Generator:
 
     def __exit__(self, *exception: object) -> None:
         self.close()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Another process opens the same path."""
+        path, options = self._origin
+        return partial(Generator, **options), (path,)
 
     @cached_property
     def _text(self) -> Text:

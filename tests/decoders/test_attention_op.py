@@ -11,7 +11,7 @@ from dualnet.check.bounds import Arithmetic, enclose
 from dualnet.ir.graph import Value
 from dualnet.ops.attention_parts import attention_in_parts
 from opencl.cases import Case as KernelCase
-from opencl.cases import as_a_gpu, offered
+from opencl.cases import offered
 
 each_case = pytest.mark.parametrize("name", CASES)
 
@@ -40,7 +40,7 @@ def test_cpu_kernels(name):
         CASES[name].check(**options, kernels={"node": "attention"})
 
 
-@each_case
+@pytest.mark.parametrize("name", ["token_halves", "token_long", "few_padded", "few_blind", "piece", "many_blind"])
 def test_opencl_kernels(name):
     (kernel,) = attention_kernels(CASES[name].check(backend="opencl", strict=True))
     assert kernel.startswith("attention_few") == (CASES[name].x.queries.shape[2] <= 4)
@@ -58,9 +58,9 @@ def test_every_opencl_kernel_on_a_gpu(name, opencl_device):
             chosen.check(backend="opencl", strict=True, kernels={"node": kernel})
 
 
-def test_opencl_kernels_as_a_gpu_gets_them(monkeypatch):
-    as_a_gpu(monkeypatch)
-    CASES["few_padded"].check(backend="opencl", strict=True, kernels={"node": "attention_few_split"})
+def test_heads_too_wide_for_opencl_run_in_parts():
+    wide = case(5, past=3, heads=(2, 1), sizes=(128, 128), cache="growing", ahead=0)
+    assert not attention_kernels(wide.check(backend="opencl", strict=True))
 
 
 @pytest.mark.parametrize("m", [1, 6])

@@ -53,6 +53,11 @@ def test_generate_applies_the_chat_template(tmp_path, capsys):
     assert main(command) == 0 and f"Read {len('sBe brief.uWhy?')} tokens" in capsys.readouterr().err
 
 
+def test_explain_shows_a_tokens_steps(folder_of, capsys):
+    assert main(["explain", str(folder_of("genai")), "--backend=cpu"]) == 0
+    assert capsys.readouterr().out.count("attention_few") == llama.LAYERS
+
+
 @pytest.mark.parametrize(("file", "against"), [("", "cpu"), ("model.onnx", "onnxruntime")])
 def test_check_needs_no_inputs(folder_of, file, against, capsys):
     assert main(["check", str(folder_of("genai") / file), "--backend=opencl", f"--against={against}"]) == 0

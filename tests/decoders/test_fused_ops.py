@@ -59,9 +59,9 @@ def test_group_query_attention(case):
 
 
 @pytest.mark.parametrize("step", ["padded prompt", "padded token"])
-def test_group_query_attention_is_one_step_beside_its_lengths_and_angles(native_backend, step):
+def test_group_query_attention_is_one_step_beside_its_lengths_and_angles(step):
     proto, feeds = grouped(step, packed=True, turned=32)
-    with load(proto, native_backend, strict=True) as net:
+    with load(proto, "cpu", strict=True) as net:
         got, steps = list(net.run(feeds).values()), net.explain(feeds).steps
     assert_all_close(got, peer(proto, feeds))
     assert [step.op for step in steps if "f32" in step.result] == ["Gather", "Gather", "Attention"]

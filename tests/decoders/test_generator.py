@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import pickle
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -121,7 +122,7 @@ def test_streams_do_not_disturb_each_other(writer):
 
 def test_it_stops_at_an_end_token_or_where_the_context_is_full(tmp_path):
     want = recorded("short")
-    opened = dn.Generator(llama.save(tmp_path, "genai", eos_token_id=[want[8], want[4]], max_position_embeddings=20))
+    opened = dn.Generator(llama.save(tmp_path, "genai", eos_token_id=[want[8], want[4]], max_position_embeddings=20.0))
     assert opened.generate(SHORT) == want[:5]
     assert opened.generate(SHORT, stop=want[2]) == opened.generate(SHORT, stop={want[2]}) == want[:3]
     assert opened.generate(SHORT, stop=()) == want[:18]
@@ -133,6 +134,10 @@ def test_it_stops_at_an_end_token_or_where_the_context_is_full(tmp_path):
 def test_a_bare_file_tells_its_context_only_by_its_tables():
     with pytest.raises(InputError, match="161 tokens may be more than the model's context holds"):
         dn.Generator(llama.model("genai"), backend="cpu").generate(range(161))
+
+
+def test_a_pickle_opens_the_same_folder(writer):
+    assert pickle.loads(pickle.dumps(writer)).generate(SHORT, 5) == recorded("short")[:5]
 
 
 def test_a_seed_repeats_a_sample(writer):

@@ -66,6 +66,16 @@ def test_two_plans_serve_all_lengths(style, monkeypatch):
     assert len(built) == 2
 
 
+@pytest.mark.parametrize("style", ["genai", "optimum"])
+def test_plans_that_are_reused_give_what_onnx_runtime_does(style):
+    model = llama.model(style).SerializeToString()
+    ours, theirs = dn.InferenceSession(model, backend="cpu"), onnxruntime.InferenceSession(model)
+    for shape in [(2, 9), (5, 63), (2, 2), (3, 4), (4, 127), (2, 5)]:
+        for feeds, want in steps(theirs, np.ones(shape, np.int64), 2):
+            for got, name in zip(ours.run(None, feeds), want, strict=True):
+                assert_close(got, want[name], 2e-5)
+
+
 def test_halves_keep_late_positions_apart():
     model = llama.model("optimum").SerializeToString()
     feeds, _ = next(steps(exact := onnxruntime.InferenceSession(model), np.ones((1, 6), np.int64), 0))

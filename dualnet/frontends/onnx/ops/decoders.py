@@ -12,7 +12,6 @@ from dualnet.frontends.onnx.ops.attention import (
     rotary_embedding,
     rotate,
     scale_of,
-    spans_of,
     split_heads,
 )
 from dualnet.frontends.onnx.ops.common import keeping_shape, read_int, require_rank
@@ -20,7 +19,7 @@ from dualnet.frontends.onnx.ops.normalization import rms_norm
 from dualnet.frontends.onnx.registry import MICROSOFT, op
 from dualnet.frontends.ops.axes import cut
 from dualnet.frontends.ops.counting import counting
-from dualnet.ir.expr import I64, call
+from dualnet.ir.expr import I64, Term, call, where
 from dualnet.ir.graph import Value
 from dualnet.ops.attention import UNLIMITED, Attention, Operands
 from dualnet.ops.builder import Builder
@@ -28,6 +27,11 @@ from dualnet.ops.builder import Builder
 
 def _counted_from(b: Builder, first: Value, count: int) -> Value:
     return b.map("add", b.reshape(b.cast(first, I64), (first.size, 1)), counting(b, 0, count, 1, I64))
+
+
+def _span(is_first: Term, last: Term, new: Term) -> Term:
+    length = last.cast(I64) + 1
+    return where(is_first, call("max", length - new, 0), length)
 
 
 @op("GroupQueryAttention", domain=MICROSOFT)
@@ -78,8 +82,7 @@ def group_query_attention(
     require(last_positions.size == batch, f"it needs the last position of {batch} sequences, not {last_positions}")
     total = read_int(b, total_length)
     require(total >= new, f"its total length is {total}, which is less than the {new} new tokens")
-    lengths = b.map(lambda last: last.cast(I64) + 1, b.reshape(last_positions, (batch, 1)))
-    spans = spans_of(b, b.map(lambda length, new: call("max", length - new, 0), lengths, b.constant(new, I64)), lengths)
+    spans = b.map(_span, b.constant([[True, False]]), b.reshape(last_positions, (batch, 1)), b.constant(new, I64))
 
     if do_rotary:
         require(cos and sin, "do_rotary needs tables of cosines and sines")
