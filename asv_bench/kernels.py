@@ -11,12 +11,12 @@ from onnx.helper import np_dtype_to_tensor_dtype
 import dualnet as dn
 
 from .common import BACKENDS, OnDevice
-from .models import TO_CHANNELS_FIRST, TO_CHANNELS_LAST, Graph, Model
+from .models import TO_CHANNELS_FIRST, TO_CHANNELS_LAST, Graph, Model, QuantisedGraph
 from .single_ops import SINGLE_OPS
 
 
-def _on_image(size: int, depth: int, layer: Callable[[Graph, str], str]) -> Model:
-    g = Graph(1, size, size, depth)
+def _on_image(size: int, depth: int, layer: Callable[[Graph, str], str], kind: type[Graph] = Graph) -> Model:
+    g = kind(1, size, size, depth)
     return g.finish(
         g.node("Transpose", layer(g, g.node("Transpose", "x", perm=TO_CHANNELS_FIRST)), perm=TO_CHANNELS_LAST)
     )
@@ -37,6 +37,33 @@ class Convolution(OnDevice):
     def prepare(self, backend: str, kind: str) -> None:
         size, *layer = _CONVOLUTIONS[kind]
         self.open(*_on_image(size, layer[0], lambda g, x: g.node("Relu", g.conv(x, *layer))), backend)
+
+    def time_execute(self, *_: str) -> None:
+        self.net.execute(self.tensors)
+
+
+class IntegerConvolution(OnDevice):
+    """With the quantising of its input and the dequantising of its result."""
+
+    params, param_names = (BACKENDS, list(_CONVOLUTIONS)), ("backend", "kind")
+
+    def prepare(self, backend: str, kind: str) -> None:
+        size, *layer = _CONVOLUTIONS[kind]
+        self.open(*_on_image(size, layer[0], lambda g, x: g.conv(x, *layer), QuantisedGraph), backend)
+
+    def time_execute(self, *_: str) -> None:
+        self.net.execute(self.tensors)
+
+
+class DynamicProduct(OnDevice):
+    """A transformer's layer, whose input is quantised in its own range."""
+
+    params, param_names = (BACKENDS, [1, 197]), ("backend", "rows")
+
+    def prepare(self, backend: str, rows: int) -> None:
+        g = Graph(rows, 768)
+        codes, scales = g.random(768, 3072, deviation=36).astype(np.int8), g.random(3072)
+        self.open(*g.finish(g.node("DynamicQuantizeMatMul", "x", codes, scales, domain="com.microsoft")), backend)
 
     def time_execute(self, *_: str) -> None:
         self.net.execute(self.tensors)

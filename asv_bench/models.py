@@ -80,8 +80,26 @@ class Graph:
         return Model(model.SerializeToString(), {"x": self._input})
 
 
-def resnet18() -> Model:
-    g = Graph(1, 3, 224, 224)
+class QuantisedGraph(Graph):
+    """In QDQ form: uint8 activations between the layers, and int8 weights with a scale for each feature."""
+
+    _GRID = np.array(1 / 32, np.float32), np.array(128, np.uint8)
+
+    def rounded(self, x: str) -> str:
+        return super().node("DequantizeLinear", super().node("QuantizeLinear", x, *self._GRID), *self._GRID)
+
+    def node(self, kind: str, *inputs: str | np.ndarray, **attributes: Any) -> str:
+        first, *others = (self.rounded("x") if isinstance(x, str) and x == "x" else x for x in inputs)
+        if kind in ("Conv", "MatMul"):
+            axis, weights = int(kind == "MatMul"), np.asarray(others[0])
+            scales = np.abs(weights).max(tuple(set(range(weights.ndim)) - {axis}), keepdims=True) / 127
+            codes = np.rint(weights / scales).astype(np.int8)
+            others[0] = super().node("DequantizeLinear", codes, scales.ravel(), axis=axis)
+        return self.rounded(super().node(kind, first, *others, **attributes))
+
+
+def resnet18(kind: type[Graph] = Graph) -> Model:
+    g = kind(1, 3, 224, 224)
     x, depth = g.node("Relu", g.conv("x", 3, 64, 7, 2)), 64
     x = g.node("MaxPool", x, kernel_shape=(3, 3), strides=(2, 2), pads=[1] * 4)
     for features in (64, 64, 128, 128, 256, 256, 512, 512):
@@ -91,8 +109,8 @@ def resnet18() -> Model:
     return g.finish(g.classifier(x, depth))
 
 
-def mobilenet_v2() -> Model:
-    g = Graph(1, 3, 224, 224)
+def mobilenet_v2(kind: type[Graph] = Graph) -> Model:
+    g = kind(1, 3, 224, 224)
     x, depth = g.conv(g.relu6(g.conv(g.relu6(g.conv("x", 3, 32, 3, 2)), 32, 32, 3, groups=32)), 32, 16, 1), 16
     for features, blocks, first_stride in [(24, 2, 2), (32, 3, 2), (64, 4, 2), (96, 3, 1), (160, 3, 2), (320, 1, 1)]:
         for block in range(blocks):

@@ -10,7 +10,7 @@ from collections.abc import Callable
 import numpy as np
 
 from .common import BACKENDS, Benchmark, load
-from .models import NETWORKS, Graph
+from .models import NETWORKS, Graph, QuantisedGraph, mobilenet_v2, resnet18
 
 _ROUNDS, _BLOCK_SECONDS, _SETTLE_SECONDS = 5, 0.08, 0.01
 
@@ -51,6 +51,20 @@ class Network(Benchmark):
         return statistics.median(_block(ours) / _block(theirs) for _ in range(_ROUNDS))
 
     track_time_over_onnxruntime.unit = "ratio"  # type: ignore[attr-defined]
+
+
+class QuantisedNetwork(Benchmark):
+    """On one CPU thread."""
+
+    params, param_names = (BACKENDS, ["resnet18", "mobilenet_v2"]), ("backend", "network")
+
+    def prepare(self, backend: str, network: str) -> None:
+        content, self.feeds = {"resnet18": resnet18, "mobilenet_v2": mobilenet_v2}[network](QuantisedGraph)
+        self.net = load(content, backend)
+        self.net.run(self.feeds)
+
+    def time_run(self, *_: str) -> None:
+        self.net.run(self.feeds)
 
 
 class Threads(Benchmark):

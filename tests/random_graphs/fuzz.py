@@ -17,13 +17,14 @@ from random_graphs.backward import OUTPUT_LAYOUTS, PICK_LISTS, grown_graph
 from random_graphs.changing import check_changing_graph
 from random_graphs.extremes import misplaced
 from random_graphs.judging import BACKENDS, first_failure, report
+from random_graphs.quantised import check_quantised_graph
 
 
-def fails_a_series(seed, backend):
+def fails(check, what, seed, backend):
     try:
-        check_changing_graph(seed, backend)
+        check(seed, backend)
     except AssertionError as error:
-        print(f"--seed {seed} --count 1, with changing shapes on {backend}:", error, sep="\n", end="\n\n", flush=True)
+        print(f"--seed {seed} --count 1, {what} on {backend}:", error, sep="\n", end="\n\n", flush=True)
         return True
     return False
 
@@ -56,7 +57,9 @@ def main():
             failures += 1
             print(f"--seed {seed} --count 1, with marks:", *problems, recipe, sep="\n", end="\n\n", flush=True)
         if given.precision == "f32" and not given.grown:
-            failures += sum(fails_a_series(seed, backend) for backend in given.backends if backend != "reference")
+            for backend in (backend for backend in given.backends if backend != "reference"):
+                failures += fails(check_changing_graph, "with changing shapes", seed, backend)
+                failures += fails(check_quantised_graph, "quantised", seed, backend)
         graphs += 1
         layers.update(layer.kind for layer in recipe.layers if not layer.tensor)
         if graphs % 100 == 0:
