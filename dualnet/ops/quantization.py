@@ -134,6 +134,16 @@ def is_all(value: Value, number: float) -> bool:
     return value.constant is not None and bool((value.constant.array() == number).all())
 
 
+def is_symmetric(zero: Value) -> bool:
+    """Whether the zero point of some bytes is the middle of their range, and so 0 once they are `signed`."""
+    return is_all(zero, 0 if zero.dtype == I8 else 128)
+
+
+def signed(codes: np.ndarray) -> np.ndarray:
+    """uint8 less 128, as int8. Moving codes and their zero point alike changes no difference between them."""
+    return (codes ^ 128).view(I8) if codes.dtype == U8 else codes
+
+
 @decompose.register
 def _quantize(op: Quantize, b: Builder, x: Value, scale: Value, zero: Value) -> Value:
     if is_all(scale, 1):

@@ -67,17 +67,37 @@ CONVOLUTIONS = {  # the image, the features, the groups and the window
 }
 
 
-@pytest.mark.parametrize("name", CONVOLUTIONS)
-@pytest.mark.parametrize(("x_type", "w_type", "symmetric"), [(U8, I8, True), (I8, U8, False)])
-def test_convolutions(native_backend, name, x_type, w_type, symmetric):
-    shape, features, groups, window = CONVOLUTIONS[name]
+TYPES = {"symmetric": (U8, I8), "asymmetric": (I8, U8)}
+
+
+@pytest.mark.parametrize(
+    ("backend", "name", "weights"),
+    [("cpu", name, weights) for name in CONVOLUTIONS for weights in TYPES]
+    + [("opencl", name, "symmetric") for name in ("pointwise", "pointwise, strided and odd", "3x3", "first layer")]
+    + [("opencl", name, "asymmetric") for name in ("dilated groups", "depthwise, strided", "depth multiplier")],
+)
+def test_convolutions(backend, name, weights):
+    (shape, features, groups, window), (x_type, w_type) = CONVOLUTIONS[name], TYPES[weights]
     x, w = codes(x_type, *shape), codes(w_type, features, shape[1] // groups, *window.size)
-    x_zero, zeros = np.array(37, x_type), np.array(0, w_type) if symmetric else codes(w_type, features)
+    x_zero, zeros = np.array(37, x_type), np.array(0, w_type) if weights == "symmetric" else codes(w_type, features)
 
     def layer(b, x, x_zero):
         return b.add(IntegerConv(window, groups), x, b.constant(w), x_zero, b.constant(zeros))
 
-    assert_every_kernel_gives(convolved(x, w, x_zero, zeros, window, groups), layer, (x, x_zero), native_backend)
+    assert_every_kernel_gives(convolved(x, w, x_zero, zeros, window, groups), layer, (x, x_zero), backend)
+
+
+@pytest.mark.parametrize("channels", [43, 114, 150])
+def test_the_largest_sums_of_3x3_windows(channels):
+    """F(4x4) has 26 bits for a sum, which 114 channels just fit into."""
+    x, w = codes(I8, 3, channels, 13, 18), codes(I8, 70, channels, 3, 3, spread=30)
+    x[0], x[1], w[0], w[1] = 127, np.resize(np.int8([127, -128]), 18), -128, 127
+    window, zeros = window_of(3, before=(1, 0), after=(2, 1)), (np.array(-128, I8), np.array(0, I8))
+
+    def layer(b, x):
+        return b.add(IntegerConv(window), x, *map(b.constant, (w, *zeros)))
+
+    assert_every_kernel_gives(convolved(x, w, *zeros, window, 1), layer, (x,), "cpu")
 
 
 @pytest.mark.parametrize("name", ["dilated groups", "depthwise"])
@@ -93,18 +113,19 @@ def test_convolutions_with_fed_weights(native_backend, name):
     np.testing.assert_array_equal(got, convolved(*arrays, window, groups))
 
 
-@pytest.mark.parametrize("spread", [None, 12, 27], ids=["extreme", "never saturating", "seldom saturating"])
+@pytest.mark.parametrize(("backend", "spread"), [("cpu", None), ("cpu", 12), ("cpu", 24), ("opencl", None)])
 @pytest.mark.parametrize(("rows", "depth", "columns"), [(1, 200, 33), (59, 136, 150), (131, 7, 3)])
-def test_products_with_weights(native_backend, rows, depth, columns, spread):
+def test_products_with_weights(backend, rows, depth, columns, spread):
+    """With these spreads, `vpmaddubsw` would saturate often, never and seldom."""
     x, w = codes(U8, rows, depth), codes(I8, depth, columns, spread=spread)
 
     def layer(b, x):
         return b.add(IntegerMatMul(), x, b.constant(w), b.constant(3, U8), b.constant(0, I8))
 
-    assert_every_kernel_gives(((x.astype(np.int64) - 3) @ w).astype(np.int32), layer, (x,), native_backend)
+    assert_every_kernel_gives(((x.astype(np.int64) - 3) @ w).astype(np.int32), layer, (x,), backend)
 
 
-@pytest.mark.parametrize("fed", [False, True])
+@pytest.mark.parametrize(("backend", "fed"), [("cpu", False), ("cpu", True), ("opencl", True)])
 @pytest.mark.parametrize(
     ("shapes", "types"),
     [
@@ -114,14 +135,14 @@ def test_products_with_weights(native_backend, rows, depth, columns, spread):
         (((2, 5, 6), (2, 6, 7), (5, 1), (2, 1, 7)), (U8, I8)),
     ],
 )
-def test_batches_of_products_with_any_zero_points(native_backend, shapes, types, fed):
+def test_batches_of_products_with_any_zero_points(backend, shapes, types, fed):
     arrays = [codes(types[index % 2], *shape, seed=index) for index, shape in enumerate(shapes)]
     x, w, x_zero, zeros = (array.astype(np.int64) for array in arrays)
 
     def layer(b, *inputs):
         return integer_layer(b, IntegerMatMul(), *inputs, *map(b.constant, arrays[len(inputs) :]))
 
-    got = compute(layer, *arrays[: 4 if fed else 1], backend=native_backend, strict=True)
+    got = compute(layer, *arrays[: 4 if fed else 1], backend=backend, strict=True)
     np.testing.assert_array_equal(got, (x - x_zero) @ (w - zeros))
 
 

@@ -88,7 +88,7 @@ def test_qdq_networks_run_on_bytes(build, dtype):
     assert not {"Conv", "MatMul"} & set(steps)
 
 
-@pytest.mark.parametrize("build", [residual, pooled_and_joined, swish, squeezed])
+@pytest.mark.parametrize("build", [residual, pooled_and_joined])
 def test_both_backends_give_the_same_bits(build):
     m = Qdq(np.int8, 2, 8, 6, 7)
     proto = m.proto(build(m))

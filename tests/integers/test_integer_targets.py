@@ -42,7 +42,7 @@ def test_inner_loops_hold_little_but_products(triple, cpu, instruction, mnemonic
 @pytest.mark.skipif(not host_target().is_x86, reason="the narrow target is an x86 CPU")
 def test_a_cpu_with_only_sse2_gives_the_same_sums():
     kernels = Path(__file__).with_name("test_integer_kernels.py")
-    chosen = "cpu and (first and False or strided and True and depthwise or quantising or tables or transposed)"
+    chosen = "cpu and (first and asymmetric or 3x3 and not asymmetric and not largest or quantising or tables)"
     command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", kernels, "-k", chosen]
     run = subprocess.run(command, env={**os.environ, "NUMBA_CPU_NAME": "x86-64"}, capture_output=True, text=True)
     assert run.returncode == 0, run.stdout

@@ -12,7 +12,7 @@ from dualnet.backend.strides import CHANNELS_LAST, Arrangement, View, coalesce, 
 from dualnet.ir.graph import Node, Value
 from dualnet.ops.elementwise import unfuse
 from dualnet.ops.integer import IntegerConv, IntegerMatMul
-from dualnet.ops.quantization import I8, is_all
+from dualnet.ops.quantization import is_symmetric
 from dualnet.ops.window import is_planar
 from dualnet.schedule import Task
 from dualnet_cpu.host.amx import may_use_amx
@@ -76,7 +76,7 @@ def _right(
     """`live` describes the first matrix as it lies. `matrices` makes (matrix, depth, column) of constant weights."""
     inputs, target, columns = task.node.inputs, machine.target, live.count
     weights, zeros = inputs[1].constant, inputs[3].constant
-    has_zeros = not is_all(inputs[3], 0 if inputs[3].dtype == I8 else 128)
+    has_zeros = not is_symmetric(inputs[3])
     if weights is None or zeros is None:  # its width may change with the input's shape, which must not change the code
         return Right(live, method_of(target, instruction, CHUNK_COLUMNS, wide_weights=True), columns, has_zeros)
 

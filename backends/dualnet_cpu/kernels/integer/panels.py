@@ -18,6 +18,7 @@ from typing import NamedTuple
 import numpy as np
 
 from dualnet.ir.expr import I32
+from dualnet.ops.quantization import signed
 from dualnet.support.integers import ceil_div, round_up
 from dualnet_cpu.codegen.dots import I8, I16, U8
 from dualnet_cpu.codegen.emitter import Emitter
@@ -37,11 +38,6 @@ class Panels(np.ndarray):
 
 def header_bytes(method: Method) -> int:
     return round_up(8 * method.width, CACHE_LINE)
-
-
-def signed(codes: np.ndarray) -> np.ndarray:
-    """uint8 less 128. Moving weights and zero points alike changes no difference between them."""
-    return codes if codes.dtype == I8 else (codes ^ 128).view(I8)
 
 
 def _by_panels(matrices: np.ndarray, method: Method) -> np.ndarray:

@@ -20,7 +20,7 @@ from dualnet.ir.graph import Node, Value
 from dualnet.ops.convolution import Conv
 from dualnet.ops.elementwise import unfuse
 from dualnet.ops.integer import IntegerConv, IntegerMatMul
-from dualnet.ops.quantization import I8, U8, is_all
+from dualnet.ops.quantization import U8, is_all, is_symmetric, signed
 from dualnet.ops.window import Window, is_planar
 from dualnet.schedule import Task
 from dualnet.support.integers import ceil_div, round_up
@@ -42,7 +42,7 @@ _POINT = Window((1, 1), (1, 1), (1, 1), (0, 0), (0, 0))
 @family(IntegerMatMul, fuses=True, priority=1)
 def offer(node: Node, target: Target) -> Iterator[Variant]:
     op, (_, weights, x_zero, zeros), _, _ = unfuse(node)
-    if not target.tensor_cores or not weights.constant or not is_all(zeros, 0 if zeros.dtype == I8 else 128):
+    if not target.tensor_cores or not weights.constant or not is_symmetric(zeros):
         return
     if isinstance(op, IntegerConv):
         if op.groups > 1 or (not x_zero.constant and any(op.window.before + op.window.after)):
@@ -53,10 +53,6 @@ def offer(node: Node, target: Target) -> Iterator[Variant]:
     extent, wishes = extent_of(twin), demands(twin, target)
     for tile, parts in ranked(tiles_of(target), extent._replace(depth=ceil_div(extent.depth, 2)), target.compute_units):
         yield Variant(name=tile.name(prefix, parts), emit=partial(_emit, tile, parts), **wishes)
-
-
-def _signed(weights: np.ndarray) -> np.ndarray:
-    return weights if weights.dtype == I8 else (weights ^ 128).view(I8)
 
 
 def _as_pairs(x: View, axis: int) -> View:
@@ -70,7 +66,7 @@ def _paired_weights(weights: Constant, shape: tuple[int, ...]) -> Value:
 
     def pair(array: np.ndarray) -> np.ndarray:
         axis = 0 if array.ndim == 2 else 1
-        runs = np.moveaxis(_signed(array), axis, -1).reshape(*np.delete(shape, axis), -1)
+        runs = np.moveaxis(signed(array), axis, -1).reshape(*np.delete(shape, axis), -1)
         filled = np.pad(runs, [(0, 0)] * (runs.ndim - 1) + [(0, 2 * shape[axis] - runs.shape[-1])])
         return np.moveaxis(np.ascontiguousarray(filled).view(F16), -1, axis)
 
@@ -98,7 +94,7 @@ def _less_zero_share(task: Task) -> Result:
     assert weights.constant
     shape = weights.shape[1:] if weights.rank == 2 else (weights.shape[0], 1, 1)
     axes = 0 if weights.rank == 2 else (1, 2, 3)
-    sums = packed(weights.constant, "sums", shape, I32, lambda w: _signed(w).sum(axes, I32).reshape(shape))
+    sums = packed(weights.constant, "sums", shape, I32, lambda w: signed(w).sum(axes, I32).reshape(shape))
     extra = [sums] if x_zero.constant else [sums, task.inputs[2]]
     operands, tape = (*result.operands, *(view.broadcast(result.output.shape) for view in extra)), Tape()
     total, *terms = (tape.operand(index, dtype) for index, dtype in enumerate([I32, *(x.dtype for x in operands)]))
