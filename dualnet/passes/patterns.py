@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import math
 
+from dualnet.ir.expr import F16, F32
 from dualnet.ir.graph import Value
 from dualnet.ops.attention import Attention
+from dualnet.ops.elementwise import copy_op
 from dualnet.ops.log_sum_exp import log_sum_exp
 from dualnet.ops.movement import Reshape
 from dualnet.ops.reduction import Normalize, Reduce, Softmax
 from dualnet.passes.matching import Match, Pattern, fusion, made_by, parts, scalar
-from dualnet.passes.rewrite import Rewriter, Rule, number, with_factor
+from dualnet.passes.rewrite import Rewriter, Rule, number, scalar_op, with_factor
 
 x, axis = Pattern(), Pattern()
 
@@ -54,6 +56,11 @@ def _softmaxes() -> tuple[Rule, Rule]:
     )
 
 
+def _before_cast(value: Value) -> tuple[Value, ...] | None:
+    is_cast = value.op == copy_op(F32) or (scalar_op(value) == "round_half" and value.dtype == F16)
+    return value.node.inputs if value.node and is_cast else None
+
+
 def _attention() -> Rule:
     q, k, v, mask = Pattern(), Pattern(), Pattern(), Pattern()
     factors = score_factor, q_factor, k_factor, under_cap, cap = [Pattern() for _ in range(5)]
@@ -66,16 +73,22 @@ def _attention() -> Rule:
         reshaped = made_by(Reshape, operand).where(lambda value, m: value.shape[-2:] == m[operand].shape[-2:])
         return reshaped.unshared(what) | operand
 
+    def recast(operand: Pattern, what: str) -> Pattern:
+        """Perhaps from halves or to them, since a model of halves takes its softmax in float32."""
+        return parts(_before_cast, operand.unshared(what)) | operand
+
     product = scaled(q, q_factor, "queries") @ scaled(k, k_factor, "keys")
     product = product.where(lambda _, m: m[q].rank == m[k].rank).unshared("scores")  # else it is a dense layer
     plain = scaled(regrouped(product, "scores"), score_factor, "scores")
     bent = scalar("tanh", parts(with_factor, plain.unshared("scores"), under_cap).unshared("scores")).unshared("scores")
     capped = parts(with_factor, bent, cap).where(lambda _, m: m[cap] > 0)
-    scores = regrouped(capped | plain, "scores")
+    scores = recast(regrouped(capped | plain, "scores"), "scores")
     logits = (scores + mask).unshared("masked scores") | scores
-    softmax = made_by(Softmax, logits, axis=axis)
+    softmax = made_by(Softmax, recast(logits, "masked scores"), axis=axis)
     guarded = scalar("where", scalar("ne", softmax, softmax), 0, softmax.unshared("weights", reads=3))  # by PyTorch
-    weights = regrouped(guarded | softmax.unshared("weights"), "weights").unshared("weights")
+    weights = regrouped(
+        recast(recast(guarded | softmax.unshared("weights"), "weights"), "weights"), "weights"
+    ).unshared("weights")
     formula = (
         (weights @ v)
         .provided(lambda m: m[axis] == m[softmax].rank - 1, "the softmax is not along the last axis")
