@@ -54,7 +54,7 @@ def _rows_first(slot: Slot) -> Transpose:
 
 
 def _spread_inputs(roles: Roles, b: Builder, tokens: Value, cache: Value) -> tuple[Value | None, ...]:
-    held, new = cache.shape[0], tokens.shape[1]
+    held, new, b.caches_grow = cache.shape[0], tokens.shape[1], True
     starts = accumulate((slot.features for slot in roles.slots), initial=0)
     pasts = [
         b.transpose(b.reshape(b.narrow(cache, 1, start, slot.features), (held, *slot.row)), _rows_first(slot).inverse)

@@ -60,6 +60,9 @@ def _cast_op(source: np.dtype, target: np.dtype) -> Map:
 
 
 class Builder:
+    caches_grow = False
+    """Whoever feeds the key-value caches keeps every token's row, so an op that may evict old ones must not."""
+
     def __init__(self, limits: Limits) -> None:
         self.limits = limits
         self.nodes: list[Node] = []

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import dualnet as dn
-from frontends.onnx.build import agree, assert_all_close, describe, load, peer, run, single, sweep
+from frontends.onnx.build import agree, assert_all_close, describe, load, model, node, peer, run, single, sweep
 from graphs import random
 
 HEADS, GROUPS, DEPTH = 4, 2, 32
@@ -74,6 +74,31 @@ def test_lengths_that_do_not_suit_the_cache_are_an_error(lengths, message):
     proto, feeds = grouped("token")
     with pytest.raises(dn.DualnetError, match=message):
         run(proto, feeds | {"x5": np.int32(lengths) - 1})
+
+
+@pytest.mark.parametrize("capacity", [4, 7])
+def test_a_cache_of_the_windows_size_evicts_as_onnx_runtimes_does(capacity):
+    attributes = {"num_heads": HEADS, "kv_num_heads": GROUPS, "local_window_size": 4, "sliding_window_cache": 1}
+    caches, total = [np.zeros((1, GROUPS, capacity, DEPTH), "f")] * 2, 0
+    for new in (9, 1, 1, 1, 1, 3, 10):
+        total += new
+        inputs = random((1, new, (HEADS + 2 * GROUPS) * DEPTH), seed=total), None, None, *caches
+        inputs += np.int32([total - 1]), np.int32(total), np.cos(ANGLES), np.sin(ANGLES)
+        step = single("com.microsoft.GroupQueryAttention", *inputs, fed=7, outputs=3, do_rotary=1, **attributes)
+        held = (
+            total if total <= capacity else capacity - (capacity - total) % (capacity - 3)
+        )  # the rest is not specified
+        (y, *caches), (want, *theirs) = run(*step, "cpu", strict=True), peer(*step)
+        assert_all_close([y, *(x[:, :, :held] for x in caches)], [want, *(x[:, :, :held] for x in theirs)])
+
+
+def test_a_cache_of_a_fixed_size_in_the_standards_ops():
+    nodes = [node("TensorScatter", f"past_{x},{x},places", f"all_{x}") for x in "kv"]
+    nodes.append(node("Attention", "q,all_k,all_v,,,,lengths", is_causal=1))
+    feeds = {x: random((2, HEADS if x == "q" else GROUPS, 2, DEPTH), seed=ord(x)) for x in "qkv"}
+    feeds |= {f"past_{x}": random((2, GROUPS, 70, DEPTH), seed=ord(x)) for x in "kv"}
+    feeds |= {"places": np.array([65, 3]), "lengths": np.array([67, 5])}
+    agree(model(nodes, feeds, "y,all_k,all_v", opset=24), feeds, "cpu", strict=True)
 
 
 def key_mask(form, length, count):

@@ -112,6 +112,17 @@ def test_only_the_last_logits_are_computed(bits, monkeypatch):
     assert {step.output.size for _, step, _ in steps if llama.WORDS in step.output.shape} == {llama.WORDS}
 
 
+def test_a_cache_that_would_evict_grows_with_the_others():
+    models = llama.model("genai"), llama.model("genai")
+    for evicts, model in enumerate(models):
+        first = next(step for step in model.graph.node if step.op_type == "GroupQueryAttention")
+        first.attribute.extend(
+            map(onnx.helper.make_attribute, ("local_window_size", "sliding_window_cache"), (8, evicts))
+        )
+    plain, evicting = (dn.Generator(model, backend="cpu").generate(SHORT, 20) for model in models)
+    assert plain == evicting != recorded("short")[:20]
+
+
 def test_streams_do_not_disturb_each_other(writer):
     names = ["long", "short"] * 4
     with ThreadPoolExecutor(4) as pool:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import Literal
 
 from dualnet.errors import UnsupportedError, require
@@ -65,7 +66,7 @@ def group_query_attention(
     rotary_interleaved: bool = False,
     qk_output: Literal[0] = 0,
     smooth_softmax: Literal[-1, 0] = 0,
-    sliding_window_cache: Literal[0] = 0,
+    sliding_window_cache: bool = False,
     k_quant_type: Literal["NONE"] = "NONE",
     v_quant_type: Literal["NONE"] = "NONE",
 ) -> tuple[Value, ...]:
@@ -93,19 +94,48 @@ def group_query_attention(
         cos, sin = b.gather(cos, positions, 0), b.gather(sin, positions, 0)
         q, k = rotate(b, q, cos, sin, rotary_interleaved), rotate(b, k, cos, sin, rotary_interleaved)
 
-    cache, past = _cache(b, past_k or b.narrow(k, 2, 0, 0), past_v or b.narrow(v, 2, 0, 0), new, total)
+    past = [past_k or b.narrow(k, 2, 0, 0), past_v or b.narrow(v, 2, 0, 0)]
+    require_rank(past[0], 4, 4)
+    behind, ahead = reach_of(local_window_size - 1), 0 if causal else UNLIMITED
+    kind = Attention(scale_of(q, scale or None), cap=max(softcap, 0.0), behind=behind, ahead=ahead)
+    if sliding_window_cache and not b.caches_grow:
+        require(local_window_size > 0, "sliding_window_cache needs a window")
+        if past[0].shape[2] >= local_window_size:
+            return _attend_in_window(b, kind, Operands(q, k, v, past[0], past[1], spans=spans, mask=bias))
+        require(past[0].shape[2] + new == total, f"the cache {past[0]} is smaller than its window")
+    cache, past = _cache(b, past[0], past[1], new, total)
     if bias and cache == "fixed":
         require_rank(bias, 4, 4)
         bias = b.pad(bias, (0, 0, 0, 0), (0, 0, 0, past[0].shape[2] - bias.shape[3]))
-    behind, ahead = reach_of(local_window_size - 1), 0 if causal else UNLIMITED
-    kind = Attention(scale_of(q, scale or None), cap=max(softcap, 0.0), behind=behind, ahead=ahead, cache=cache)
-    y, *present = attend(b, kind, Operands(q, k, v, *past)._replace(spans=spans, mask=bias))[0]
+    operands = Operands(q, k, v, *past)._replace(spans=spans, mask=bias)
+    y, *present = attend(b, replace(kind, cache=cache), operands)[0]
     return join_heads(b, y), *present
+
+
+def _attend_in_window(b: Builder, kind: Attention, x: Operands[Value]) -> tuple[Value, ...]:
+    """The cache starts with the latest rows that fit. When it is full, it drops all that the window has passed."""
+    assert x.spans and x.past_keys
+    if x.mask:
+        raise UnsupportedError("a bias together with sliding_window_cache")
+    (batch, groups, capacity, _), new = x.past_keys.shape, x.values.shape[2]
+
+    def evicted(count: Term, capacity: Term) -> Term:
+        at_once = capacity - kind.behind
+        return call("max", count - capacity + at_once - 1, 0) / at_once * at_once
+
+    gone = b.map(evicted, x.spans, b.constant(capacity, I64))  # before the step, and after it
+    before, after = b.narrow(gone, 1, 0, 1), b.narrow(gone, 1, 1, 1)
+    y, *longer = attend(b, replace(kind, cache="growing"), x._replace(spans=b.map("sub", x.spans, before)))[0]
+
+    rows, last = counting(b, 0, capacity, 1, I64), b.constant(capacity + new - 1, I64)
+    starts = b.reshape(counting(b, 0, batch * groups * (capacity + new), capacity + new, I64), (batch, groups, 1))
+    kept = b.map(lambda row, before, after, last: call("min", row + after - before, last), rows, before, after, last)
+    places = b.map("add", starts, b.unsqueeze(kept, 1))
+    return join_heads(b, y), *(b.gather(b.reshape(cache, (-1, cache.shape[3])), places, 0) for cache in longer)
 
 
 def _cache(b: Builder, keys: Value, values: Value, new: int, total: int) -> tuple[str, list[Value]]:
     """The present is as long as the total, or as the past if that has room for more."""
-    require_rank(keys, 4, 4)
     held = keys.shape[2]
     if held + new == total:
         return ("growing", [keys, values]) if held else ("new", [])
