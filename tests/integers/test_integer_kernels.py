@@ -113,7 +113,7 @@ def test_convolutions_with_fed_weights(native_backend, name):
     np.testing.assert_array_equal(got, convolved(*arrays, window, groups))
 
 
-@pytest.mark.parametrize(("backend", "spread"), [("cpu", None), ("cpu", 12), ("cpu", 24), ("opencl", None)])
+@pytest.mark.parametrize(("backend", "spread"), [("cpu", None), ("cpu", 12), ("cpu", 28), ("opencl", None)])
 @pytest.mark.parametrize(("rows", "depth", "columns"), [(1, 200, 33), (59, 136, 150), (131, 7, 3)])
 def test_products_with_weights(backend, rows, depth, columns, spread):
     """With these spreads, `vpmaddubsw` would saturate often, never and seldom."""
