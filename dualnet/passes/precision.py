@@ -97,7 +97,7 @@ def _inherit_type(node: Node, kept: set[Value]) -> None:
 def _masks_and_angles(graph: Graph) -> set[Value]:
     """Attention's. Exporters make the angles as a product of positions and frequencies."""
     masks: set[Value] = set()
-    angles: set[Value] = set()
+    angles = _waves_of_positions(graph)
     for node in reversed(graph.nodes):
         core, inputs, _, _ = unfuse(node)
         is_elementwise = core.moves_data or isinstance(core, Map)
@@ -110,6 +110,21 @@ def _masks_and_angles(graph: Graph) -> set[Value]:
         elif node.output in masks and is_elementwise:
             masks.update(inputs)
     return masks | angles
+
+
+def _waves_of_positions(graph: Graph) -> set[Value]:
+    """Sines and cosines of what comes from integers and constants alone, even if no attention reads them."""
+    positional: set[Value] = set()
+    waves: set[Value] = set()
+    for node in graph.nodes:
+        core, _, epilogue, _ = unfuse(node)
+        is_arithmetic = core.moves_data or isinstance(core, Map | MatMul)
+        if is_arithmetic and all(x in positional or x.constant or x.dtype.kind != "f" for x in node.inputs):
+            positional.update(node.outputs)
+            expr = core.expr if isinstance(core, Map) else epilogue
+            if expr and any(step.op in ("sin", "cos") for step in expr.instructions):
+                waves.update(node.outputs)
+    return waves
 
 
 def _before_integers(graph: Graph) -> set[Value]:
