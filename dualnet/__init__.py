@@ -56,6 +56,8 @@ _IMPORTED_ON_USE = {  # a process that only runs a model file starts sooner with
 
 
 def __getattr__(name: str) -> Any:
+    if name == "session":  # so that `dualnet.session.install()` needs no import of its own
+        return import_late("dualnet.session")
     if name not in _IMPORTED_ON_USE:
         raise AttributeError(f"module 'dualnet' has no attribute {name!r}")
     return getattr(import_late(f"dualnet.{_IMPORTED_ON_USE[name]}"), name)

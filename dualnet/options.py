@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
 from numbers import Integral, Real
 from typing import Any
@@ -35,6 +35,8 @@ class Options:
     storage: str = "buffer"
     outputs: Sequence[str] | None = None
     signature: str | None = None
+    sizes: Mapping[str, int] = field(default_factory=dict)
+    initializers: Mapping[str, np.ndarray] = field(default_factory=dict)
     optimize: bool = True
     crosscheck: str = "first"
     strict: bool = False
@@ -67,6 +69,9 @@ class Options:
         self._require("seed", isinstance(self.seed, Integral) and 0 <= self.seed < 1 << 32, "a 32-bit whole number")
         self._require("tuning_seconds", isinstance(self.tuning_seconds, Real) and self.tuning_seconds > 0, "positive")
         self._require("kernels", isinstance(self.kernels, Mapping), "a mapping from node names to kernel names")
+        self._require("sizes", _maps_names_to(self.sizes, _is_size), "a mapping from the names of sizes to numbers")
+        are_arrays = _maps_names_to(self.initializers, lambda array: isinstance(array, np.ndarray))
+        self._require("initializers", are_arrays, "a mapping from names to arrays")
         self._require("limits", isinstance(self.limits, Limits), "a dualnet.Limits")
         for name in ("optimize", "strict", "debug"):
             self._require(name, isinstance(getattr(self, name), bool | np.bool_), "True or False")
@@ -75,6 +80,8 @@ class Options:
         self._require("custom_ops", len({op.name for op in custom_ops}) == len(custom_ops), "ops of different names")
         object.__setattr__(self, "custom_ops", custom_ops)
         object.__setattr__(self, "kernels", dict(self.kernels))
+        object.__setattr__(self, "sizes", {name: int(size) for name, size in self.sizes.items()})
+        object.__setattr__(self, "initializers", {name: _frozen(x) for name, x in self.initializers.items()})
         object.__setattr__(self, "keep_f32", self._names("keep_f32"))
         if self.outputs is not None:
             object.__setattr__(self, "outputs", self._names("outputs"))
@@ -99,3 +106,17 @@ class Options:
     def _require(self, option: str, holds: bool, wanted: str) -> None:
         if not holds:
             raise InputError(f"the option {option} must be {wanted}, not {getattr(self, option)!r}")
+
+
+def _maps_names_to(given: Any, fits: Callable[[Any], bool]) -> bool:
+    return isinstance(given, Mapping) and all(isinstance(name, str) and name and fits(x) for name, x in given.items())
+
+
+def _is_size(size: Any) -> bool:
+    return isinstance(size, Integral) and int(size) >= 0
+
+
+def _frozen(array: np.ndarray) -> np.ndarray:
+    """A view of a whole `bytes`, which the user's later changes do not reach."""
+    is_frozen = type(array.base) is bytes and array.flags.c_contiguous and len(array.base) == array.nbytes
+    return array if is_frozen else np.ndarray(array.shape, array.dtype, array.tobytes())

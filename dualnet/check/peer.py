@@ -43,6 +43,8 @@ _TIES = 0.01
 class PeerComparison(Comparison):
     def __init__(self, subject: Side, model: Any) -> None:
         super().__init__(subject, None)
+        if subject.options.initializers:
+            raise InputError("a model with replaced initializers cannot be checked against ONNX Runtime")
         self._runtime, self._model = _import_runtime(), _load(model)
         self._halves = subject.options.precision != "f32"
         self._produced = {name: node for node in self._model.graph.node for name in node.output}
@@ -161,6 +163,8 @@ def _import_runtime() -> Any:
         import onnxruntime
     except ImportError as error:
         raise BackendError("ONNX Runtime is not installed; `pip install onnxruntime` adds it") from error
+    if getattr(onnxruntime, "is_dualnet", False):
+        raise BackendError("dualnet.session.install() has taken ONNX Runtime's place in this process")
     return onnxruntime
 
 

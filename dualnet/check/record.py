@@ -68,7 +68,8 @@ class Record:
         for start in range(0, size, _CHUNK):
             digest.update(self._model.read(start, min(start + _CHUNK, size)).data)
         has_side_files = self._model.path and sum(math.prod(x.shape) * x.dtype.itemsize for x in constants) > size
-        return digest.hexdigest(), _content_digest(constants if has_side_files else ())
+        from_elsewhere = has_side_files or self._backend.options.initializers
+        return digest.hexdigest(), _content_digest(constants if from_elsewhere else ())
 
 
 def _load(key: str) -> set[str]:

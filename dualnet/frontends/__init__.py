@@ -32,6 +32,7 @@ def read_model(model: Any, options: Options) -> Program:
     if isinstance(model, Source):
         return _read_source(model, options)
     _refuse_signature(options)
+    _refuse_overrides(options)
     with importing:
         from dualnet.frontends import topology
 
@@ -43,6 +44,11 @@ def read_model(model: Any, options: Options) -> Program:
 def _refuse_signature(options: Options) -> None:
     if options.signature is not None:
         raise InputError("only TFLite models have signatures; to choose among a model's results, pass outputs=")
+
+
+def _refuse_overrides(options: Options) -> None:
+    if options.initializers or options.sizes:
+        raise InputError("only ONNX models take the options initializers and sizes")
 
 
 def _serialize(model: Any) -> bytes:
@@ -57,6 +63,7 @@ def _serialize(model: Any) -> bytes:
 
 def _read_source(source: Source, options: Options) -> Program:
     if is_tflite(source):
+        _refuse_overrides(options)
         with importing:
             from dualnet.frontends import tflite
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import itertools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from types import MappingProxyType
@@ -29,6 +29,7 @@ if TYPE_CHECKING:
     from dualnet.check.report import Report
 
 Feeds = Mapping[str, Any] | None
+Names = Sequence[str] | None
 T = TypeVar("T")
 
 
@@ -82,25 +83,25 @@ class Network:
         """New arrays for the inputs that carry a stream's state, to feed to its first run."""
         return initial_state(self._program.inputs)
 
-    def run(self, feeds: Feeds = None) -> dict[str, np.ndarray]:
-        """Each output as an array in logical order."""
-        return self._use(self._run, feeds, False)
+    def run(self, feeds: Feeds = None, *, outputs: Names = None) -> dict[str, np.ndarray]:
+        """Each output as an array in logical order. If `outputs` names some, only those are computed."""
+        return self._use(self._run, feeds, False, outputs)
 
-    def execute(self, feeds: Feeds = None) -> dict[str, Tensor]:
+    def execute(self, feeds: Feeds = None, *, outputs: Names = None) -> dict[str, Tensor]:
         """Each output as a tensor on the device. Returns when the device is done."""
-        return self._use(self._run, feeds, True)
+        return self._use(self._run, feeds, True, outputs)
 
     def upload(self, feeds: Feeds = None) -> dict[str, Tensor]:
         """The feeds as tensors on the network's device, for `execute`."""
         return self._use(self._upload, feeds)
 
-    def explain(self, feeds: Feeds = None) -> Explanation:
+    def explain(self, feeds: Feeds = None, *, outputs: Names = None) -> Explanation:
         """The steps that these feeds would take. A network of fixed shapes needs no feeds."""
-        return self._use(self._record, feeds, False)
+        return self._use(self._record, feeds, False, outputs)
 
-    def profile(self, feeds: Feeds = None) -> Explanation:
+    def profile(self, feeds: Feeds = None, *, outputs: Names = None) -> Explanation:
         """The same steps, each with its median time."""
-        return self._use(self._record, feeds, True)
+        return self._use(self._record, feeds, True, outputs)
 
     def crosscheck(self, feeds: Feeds = None) -> Report:
         """The check that `crosscheck="always"` makes, as a report. The other side stays built for the next call."""
@@ -170,12 +171,13 @@ class Network:
             with contextlib.suppress(NotFed):
                 engine.runner.prepare(engine.program, _with_random_state(engine, types, 0))
 
-    def _run(self, engine: Engine, feeds: Any, tensors: bool) -> dict[str, Any]:
-        if (shortcut := engine.shortcuts.find(feeds)) and (done := shortcut.run(feeds, tensors)) is not None:
-            return done
-        results = engine.run(feeds, _live(engine, feeds, next(self._run_numbers)))
-        convert = to_tensor if tensors else to_array
-        return {name: convert(port, x) for (name, port), x in zip(self._program.outputs.items(), results, strict=True)}
+    def _run(self, engine: Engine, feeds: Any, tensors: bool, outputs: Names) -> dict[str, Any]:
+        part = engine.shortcuts if outputs is None else engine.part(outputs)
+        if not (shortcut := part.find(feeds)) or (done := shortcut.run(feeds, tensors)) is None:
+            results = engine.run(part, feeds, _live(engine, feeds, next(self._run_numbers)))
+            convert, ports = to_tensor if tensors else to_array, part.program.outputs.items()
+            done = {name: convert(port, x) for (name, port), x in zip(ports, results, strict=True)}
+        return done if outputs is None else {name: done[name] for name in outputs}
 
     def _upload(self, engine: Engine, feeds: Feeds) -> dict[str, Tensor]:
         def upload(memory: AnyArray) -> AnyArray:
@@ -188,11 +190,12 @@ class Network:
             for name, x in live.items()
         }
 
-    def _record(self, engine: Engine, feeds: Feeds, timed: bool) -> Explanation:
+    def _record(self, engine: Engine, feeds: Feeds, timed: bool, outputs: Names) -> Explanation:
         if feeds is None and declared_types(engine.program) is not None:
             feeds = zeros(engine.program)
         recorder, backend = Recorder(timed), engine.backend
-        engine.runner.run(engine.program, _live(engine, feeds, 0), recorder)
+        program = engine.program if outputs is None else engine.part(outputs).program
+        engine.runner.run(program, _live(engine, feeds, 0), recorder)
         steps, peak = tuple(recorder.steps.values()), backend.measure_peak() if timed else None
         device, remarks = backend.device.name, tuple(recorder.remarks)
         return Explanation(

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from dualnet.backend import Device
 from dualnet.backend.discovery import backend_class
-from dualnet.errors import BackendError, DualnetWarning
-from dualnet.ir.program import Program
+from dualnet.errors import BackendError, DualnetWarning, InputError
+from dualnet.ir.program import Program, needed
 from dualnet.network.shortcut import Shortcuts
 from dualnet.options import Options
 from dualnet.planning.runner import Runner
@@ -20,6 +21,8 @@ from dualnet.support.text import printable
 if TYPE_CHECKING:
     from dualnet.check.guard import Guard
 
+_MOST_PARTS = 16
+"""Each has plans of its own."""
 _reported: set[str] = set()
 
 
@@ -31,6 +34,7 @@ class Engine:
         self.runner = Runner(Selector(options))
         self.backend = self.runner.selector.backend
         self.shortcuts = Shortcuts(program)
+        self._parts: dict[frozenset[str], Shortcuts] = {}
         is_safe = options.backend in ("cpu", "reference") and options.precision == "f32"
         self._guarded = options.crosscheck == "always" or (options.crosscheck == "first" and not is_safe)
         self._guard: Guard | None = None
@@ -48,13 +52,24 @@ class Engine:
                 self._guard = self._guard or Guard(self.runner, self.model, self.program)
         return self._guard
 
-    def run(self, feeds: Any, live: Mapping[str, Any]) -> list[Any]:
+    def part(self, outputs: Sequence[str]) -> Shortcuts:
+        """The shortcuts of a program that computes these outputs, and no others unless many parts exist already."""
+        known = self.program.outputs
+        is_list = isinstance(outputs, Collection) and not isinstance(outputs, str)
+        if not (is_list and all(isinstance(name, str) and name in known for name in outputs) and len(outputs)):
+            raise InputError(f"the outputs to compute must be a list from {list(known)}, not {outputs!r}")
+        names = frozenset(outputs)
+        if len(names) == len(known) or (names not in self._parts and len(self._parts) >= _MOST_PARTS):
+            return self.shortcuts
+        return self._parts.get(names) or self._parts.setdefault(names, Shortcuts(_part_of(self.program, names)))
+
+    def run(self, shortcuts: Shortcuts, feeds: Any, live: Mapping[str, Any]) -> list[Any]:
         """The long way, which leaves a shortcut for the next feeds like these if it can."""
-        results = self.run_program(self.program, live)
-        if self.shortcuts.could_serve(feeds):
-            found = self.runner.only_segment(self.program, live)
+        results = self.run_program(shortcuts.program, live)
+        if shortcuts.could_serve(feeds):
+            found = self.runner.only_segment(shortcuts.program, live)
             if found is not None and (not self._guarded or found[1].general in self.guard.trusted):
-                self.shortcuts.add(feeds, *found, self.guard.overflow if self._guarded else None)
+                shortcuts.add(feeds, *found, self.guard.overflow if self._guarded else None)
         return results
 
     def run_program(self, program: Program, live: Mapping[str, Any]) -> list[Any]:
@@ -83,7 +98,13 @@ class Engine:
             self._guard.close()
         self.runner.close()
         self.model, self.program = None, Program((), (), {})
-        self._guard, self.shortcuts = None, Shortcuts(self.program)
+        self._guard, self.shortcuts, self._parts = None, Shortcuts(self.program), {}
+
+
+def _part_of(program: Program, names: frozenset[str]) -> Program:
+    results = {name: result for name, result in zip(program.outputs, program.results, strict=True) if name in names}
+    statements, outputs = needed(program.statements, results.values())[0], {x: program.outputs[x] for x in results}
+    return replace(program, statements=statements, results=list(results.values()), outputs=outputs)
 
 
 def resolve_auto(options: Options) -> tuple[Options, str | None]:

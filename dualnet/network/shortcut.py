@@ -112,7 +112,7 @@ def _kind(feeds: dict[str, Any]) -> Hashable:
 
 class Shortcuts:
     def __init__(self, program: Program) -> None:
-        self._program = program
+        self.program = program
         self._shortcuts: dict[Hashable, Shortcut] = {}
         self._routes: dict[Hashable, list[Route]] = {}
         ports = (*program.inputs.values(), *program.outputs.values())
@@ -123,7 +123,7 @@ class Shortcuts:
         """Whether these feeds, which the network has accepted, reach the plan just as they are."""
         if not self._possible or type(feeds) is not dict:
             return False
-        ports = self._program.inputs
+        ports = self.program.inputs
         return all(
             type(x) is Tensor or (type(x) is np.ndarray and x.dtype == ports[n].dtype and _is_plain(ports[n].layout))
             for n, x in feeds.items()
@@ -139,7 +139,7 @@ class Shortcuts:
         return None
 
     def add(self, feeds: dict[str, Any], segment: Segment, plan: Plan, overflow: OverflowWatch | None) -> None:
-        route, kind = Route(self._program, feeds, segment, overflow), _kind(feeds)
+        route, kind = Route(self.program, feeds, segment, overflow), _kind(feeds)
         self._keep(_signature(feeds), Shortcut(route, plan))
         routes = {
             each: [
@@ -147,7 +147,7 @@ class Shortcuts:
             ]
             for each, others in self._routes.items()
         }
-        if segment.trace.sources and not any(port.layout for port in self._program.inputs.values()):
+        if segment.trace.sources and not any(port.layout for port in self.program.inputs.values()):
             routes[kind] = [route, *routes.get(kind, ())]
         self._routes = routes
 

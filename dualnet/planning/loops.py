@@ -21,6 +21,7 @@ from dualnet.planning.performer import Performer
 from dualnet.planning.plan import Plan
 from dualnet.planning.segments import Segment
 from dualnet.planning.tracing import Live, NotFed, pick
+from dualnet.support import interruption
 
 _FIRST_STRIDE, _LONGEST_STRIDE = 16, 1 << 14
 """Turns at a time, where it is not known how many will follow."""
@@ -47,6 +48,7 @@ class Looping:
     def run(self) -> Turned:
         loop = self._loop
         while self._done < loop.count and (loop.condition is None or _truth(self._state[loop.condition])):
+            interruption.check.get()()
             self._limits.check("iterations", self._done + 1, "the number of its turns")
             if not (self._may_repeat and self._take_many()):
                 self._take_one()

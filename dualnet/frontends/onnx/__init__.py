@@ -6,7 +6,7 @@ import difflib
 from dataclasses import replace
 
 from dualnet.errors import InputError, LimitError, ModelError
-from dualnet.frontends.onnx import datatypes, ops, proto, wire
+from dualnet.frontends.onnx import datatypes, ops, overrides, proto, wire
 from dualnet.frontends.onnx.tensors import TensorReader
 from dualnet.frontends.onnx.translate import Scope, Translator
 from dualnet.frontends.source import Source
@@ -45,6 +45,8 @@ def _decode(source: Source, options: Options) -> tuple[proto.Model, proto.Graph]
 
 
 def _to_program(model: proto.Model, graph: proto.Graph, source: Source, options: Options) -> Program:
+    overrides.fix_sizes(graph, options.sizes)
+    overrides.replace_initializers(graph, options.initializers)
     computed = [name for node in graph.nodes for name in node.outputs if name]
     names = {*computed, *(info.name for info in graph.inputs), *(tensor.name for tensor in graph.initializers)}
     if RANDOM_STATE in names:

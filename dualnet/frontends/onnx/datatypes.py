@@ -13,6 +13,7 @@ from dualnet.ir.program import Port
 _NATIVE_NAMES = {1: "float32", 2: "uint8", 3: "int8", 4: "uint16", 5: "int16", 6: "int32", 7: "int64", 9: "bool"}
 _NATIVE_NAMES |= {10: "float16", 11: "float64", 12: "uint32", 13: "uint64"}
 NATIVE = {code: np.dtype(name) for code, name in _NATIVE_NAMES.items()}
+CODES = {dtype: code for code, dtype in NATIVE.items()}
 
 
 class Narrow(NamedTuple):

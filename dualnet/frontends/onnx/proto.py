@@ -55,6 +55,7 @@ class SparseTensor:
 class Dimension:
     size: int | None = one(1, INT)
     symbol: str = one(2, TEXT, "")
+    denotation: str = one(3, TEXT, "")
 
 
 @dataclass(eq=False)

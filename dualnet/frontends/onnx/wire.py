@@ -62,6 +62,10 @@ def decode(message: type[Message], source: Source, max_depth: int) -> Message:
     return _Decoder(source).message(message, 0, source.size, max_depth)
 
 
+def decode_part(message: type[Message], span: Span, max_depth: int) -> Message:
+    return _Decoder(span.source).message(message, span.start, span.stop, max_depth)
+
+
 class _Decoder:
     def __init__(self, source: Source) -> None:
         self._source, self._base, self._window = source, 0, b""

@@ -1,5 +1,7 @@
 """ONNX Runtime's calling convention and the onnx.backend interface."""
 
+import pickle
+
 import numpy as np
 import onnxruntime
 import pytest
@@ -8,7 +10,8 @@ from onnx import helper
 import dualnet as dn
 from dualnet import onnx_backend
 from dualnet import session as ort
-from dualnet.errors import InputError, UnsupportedError
+from dualnet.errors import BackendError, InputError, UnsupportedError
+from dualnet.session import providers
 from frontends.onnx.build import assert_all_close, declare, model, node, single
 from graphs import assert_close, random
 
@@ -40,16 +43,61 @@ def test_a_session_answers_as_the_peers_does(content):
             assert_all_close(ours.run(names, feeds), theirs.run(names, feeds))
 
 
-@pytest.mark.parametrize("engine", [ort, onnxruntime])
-def test_session_options_take_effect(content, engine):
-    options = engine.SessionOptions()
+def test_session_options_take_effect(content):
+    options = ort.SessionOptions()
     options.intra_op_num_threads, options.inter_op_num_threads, options.log_severity_level = 1, 1, 4
-    options.graph_optimization_level = engine.GraphOptimizationLevel.ORT_DISABLE_ALL
+    options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
     used = dn.InferenceSession(content, sess_options=options, providers=CPU).network._options
     assert (used.threads, used.optimize) == (1, False)
-    options.enable_profiling = True
-    with pytest.raises(UnsupportedError, match="enable_profiling"):
+    options.intra_op_num_threads = -1
+    assert (
+        dn.InferenceSession(content, options, CPU, disabled_optimizers=["NchwcTransformer"]).network._options.threads
+        is None
+    )
+    options.optimized_model_filepath = "optimized.onnx"
+    with pytest.raises(UnsupportedError, match="optimized_model_filepath"):
         dn.InferenceSession(content, options)
+
+
+def test_the_peers_own_options_cannot_be_read_in_full(content):
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = 1
+    with pytest.warns(dn.DualnetWarning, match=r"install\(\)"):
+        assert dn.InferenceSession(content, options, CPU).network._options.threads == 1
+
+
+def test_what_libraries_read_from_a_session(content, tmp_path):
+    (path := tmp_path / "gain.onnx").write_bytes(content)
+    for source in (path, str(path), content):
+        ours, theirs = (engine.InferenceSession(source, providers=CPU) for engine in (dn, onnxruntime))
+        for name in ("_model_path", "_model_bytes", "_providers", "_provider_options"):
+            assert getattr(ours, name) == getattr(theirs, name)
+        assert [arg.name for arg in ours._sess.inputs_meta] == [arg.name for arg in theirs._sess.inputs_meta]
+    assert_all_close(pickle.loads(pickle.dumps(ours)).run(None, {"x": X}), theirs.run(None, {"x": X}))
+
+
+@pytest.mark.parametrize("stranger", ["Abacus", "QNNExecutionProvider"])
+def test_an_unknown_provider_is_passed_over(content, stranger):
+    for rest in ([], CPU):
+        with pytest.warns(dn.DualnetWarning, match=f"'{stranger}' is unknown"):
+            assert dn.InferenceSession(content, providers=[stranger, *rest]).get_providers() == CPU
+    with pytest.raises(InputError, match="fallback is disabled"):
+        dn.InferenceSession(content, providers=[stranger], enable_fallback=False)
+
+
+def test_a_failing_device_gives_way_to_the_cpu_unless_that_is_disabled(content, opencl_device, monkeypatch):
+    def fail(*_, **__):
+        raise BackendError("the device is gone")
+
+    session = dn.InferenceSession(content, providers=["OpenCLExecutionProvider"])
+    monkeypatch.setattr(session.network, "run", fail)
+    session.disable_fallback()
+    with pytest.raises(BackendError):
+        session.run(None, {"x": X})
+    session.enable_fallback()
+    with pytest.warns(dn.DualnetWarning, match="the device is gone"):
+        assert_close(session.run(["y"], {"x": X})[0], X * GAIN)
+    assert session.get_providers() == CPU
 
 
 def test_providers_choose_the_backend(content, opencl_device, monkeypatch):
@@ -58,25 +106,23 @@ def test_providers_choose_the_backend(content, opencl_device, monkeypatch):
     session.set_providers(CPU)
     assert session.network.backend == "cpu"
 
-    monkeypatch.setattr(ort, "_gpus", lambda: [opencl_device.index])
+    monkeypatch.setattr(providers, "_gpus", lambda: [opencl_device.index])
     session.set_providers([("CUDAExecutionProvider", {"device_id": "0"}), *CPU])
     assert (session.network.device, session.get_providers()[0]) == (opencl_device, "CUDAExecutionProvider")
-    assert ort.get_device() == "GPU"
+    assert (ort.get_device(), ort.get_available_providers()[0]) == ("GPU", "OpenCLExecutionProvider")
     with pytest.raises(InputError, match="device_id is 1"):
         session.set_providers(["CUDAExecutionProvider"], [{"device_id": 1}])
 
 
 @pytest.mark.parametrize("fallback", [[], CPU])
 def test_a_missing_gpu_is_reported(content, monkeypatch, fallback):
-    monkeypatch.setattr(ort, "_gpus", list)
+    monkeypatch.setattr(providers, "_gpus", list)
     with pytest.warns(dn.DualnetWarning, match="CUDAExecutionProvider needs a GPU"):
         session = dn.InferenceSession(content, providers=["CUDAExecutionProvider", *fallback])
     assert session.get_providers() == ort.get_available_providers() == CPU
 
 
 def test_mistakes_are_named(content):
-    with pytest.raises(InputError, match="unknown provider 'Abacus'"):
-        dn.InferenceSession(content, providers=["Abacus"])
     with pytest.raises(InputError, match="must be a SessionOptions"):
         dn.InferenceSession(content, CPU)
     with pytest.raises(InputError, match=r"\['y', 'wide'\], not \['z'\]"):
