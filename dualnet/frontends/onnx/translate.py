@@ -29,6 +29,7 @@ from dualnet.options import Options
 _LITERALS = {"value_float": np.float32, "value_floats": np.float32, "value_int": np.int64, "value_ints": np.int64}
 _EXPANSIONS_KEPT = 16
 """For each node, since a body may have its inputs' sizes in it."""
+_FOR_ONE_MACHINE = ("com.microsoft.nchwc", "com.ms.internal.nhwc")
 _TENSORS = (proto.Tensor, proto.SparseTensor)
 
 
@@ -153,6 +154,11 @@ class Translator:
             self._operator(operator, attributes, opset, scope, site)
         elif not domain and (definition := standard.find(node.op_type, opset)):
             self._standard_function(definition, attributes, scope, site)
+        elif domain in _FOR_ONE_MACHINE:
+            raise UnsupportedError(
+                f"the ops of {domain}, which ONNX Runtime wrote for one kind of processor (load the original model, "
+                "or save it again with graph_optimization_level=ORT_ENABLE_EXTENDED)"
+            )
         else:
             for graph in node.subgraphs():
                 self._subgraph(graph, scope)

@@ -48,7 +48,7 @@ def with_explicit_state(model: Model, entry: Signature) -> tuple[Signature, dict
         elif variable in first or (operator.outputs and ("ASSIGN_VARIABLE", variable) in elsewhere):
             like = first.get(variable) or operator.outputs[0]
             operator = replace(operator, inputs=(incoming.setdefault(variable, replace(like, name=variable)),))
-        elif operator.kind.endswith(("_SEQUENCE_RNN", "_SEQUENCE_LSTM")):
+        elif operator.kind.endswith(("RNN", "LSTM", "SVDF")) and not operator.is_custom:
             operator = _passing_state_on(operator, recurrent, latest)
         operators.append(operator)
     incoming = {name: x for name, x in incoming.items() if name in latest or ("ASSIGN_VARIABLE", name) in elsewhere}

@@ -84,12 +84,25 @@ def self_attention(
     outputs: int,
     **attributes: Any,
 ) -> tuple[Value, ...]:
-    """Its past and present hold the keys, and then the values."""
     require_rank(x, 3, 3)
     projected = keeping_shape(b, "add", b.matmul(x, weights), bias)
+    return attend_projected(b, projected, mask, past, attention_bias, qkv_hidden_sizes, outputs, attributes)
+
+
+def attend_projected(
+    b: Builder,
+    projected: Value,
+    mask: Value | None,
+    past: Value | None,
+    attention_bias: Value | None,
+    qkv_hidden_sizes: Ints,
+    outputs: int,
+    attributes: dict[str, Any],
+) -> tuple[Value, ...]:
+    """The past and the present hold the keys, and then the values."""
     require(len(qkv_hidden_sizes) in (0, 3), "qkv_hidden_sizes needs three numbers")
     require(not past or (past.rank == 5 and past.shape[0] == 2), f"the past {past} must hold keys and values")
-    q, k, v = cut(b, projected, -1, qkv_hidden_sizes or (weights.shape[-1] // 3,) * 3)
+    q, k, v = cut(b, projected, -1, qkv_hidden_sizes or (projected.shape[-1] // 3,) * 3)
     held = [b.squeeze(half, 0) for half in cut(b, past, 0, (1, 1))] if past else []
     y, keys, values = _attend(b, Operands(q, k, v, *held)._replace(mask=attention_bias), mask, **attributes)
     return (y, b.concat([b.unsqueeze(keys, 0), b.unsqueeze(values, 0)], 0)) if outputs > 1 else (y,)
@@ -154,6 +167,10 @@ def embed(
     )
     if segments and segment_table:
         total = keeping_shape(b, "add", total, b.gather(segment_table, segments, 0))
-    flags = b.cast(b.map("eq", mask, 1), I32) if mask else b.broadcast(b.constant(0, I32), tokens.shape)
     (y,) = layer_norm(b, total, scale, offset, epsilon=epsilon, outputs=1)
-    return b.cast(y, token_table.dtype), b.reduce(flags, "sum", [1], keep_axes=False), b.cast(total, token_table.dtype)
+    return b.cast(y, token_table.dtype), sequence_lengths(b, tokens, mask), b.cast(total, token_table.dtype)
+
+
+def sequence_lengths(b: Builder, tokens: Value, mask: Value | None) -> Value:
+    flags = b.cast(b.map("eq", mask, 1), I32) if mask else b.broadcast(b.constant(0, I32), tokens.shape)
+    return b.reduce(flags, "sum", [1], keep_axes=False)

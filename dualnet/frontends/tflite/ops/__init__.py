@@ -12,6 +12,7 @@ from dualnet.frontends.tflite.ops import (  # noqa: F401
     reductions,
     sampling,
     shapes,
+    single_steps,
     spectra,
 )
 from dualnet.frontends.tflite.registry import LOWERINGS

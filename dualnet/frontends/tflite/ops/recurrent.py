@@ -22,11 +22,11 @@ Operands = Sequence[Any]
 Layer = Callable[[Builder, Node, Value, Operands, range], tuple[dict[int, Value], Operands]]
 """From a time-major sequence, its parameters and the order of the steps, each step's output and the last state."""
 
-_CLIPS = {"activation": ACTIVATION, "cell_clip": FLOAT, "projection_clip": FLOAT}
+CLIPS = {"activation": ACTIVATION, "cell_clip": FLOAT, "projection_clip": FLOAT}
 _NODES_A_STEP = 32
 
 
-def _operands(b: Builder, node: Node, inputs: Operands, counts: tuple[int, ...]) -> list[Any]:
+def real_operands(b: Builder, node: Node, inputs: Operands, counts: tuple[int, ...]) -> list[Any]:
     """The inputs as real numbers. A state that was not fed is zero, so it is left out, which suits any batch."""
     require(len(inputs) in counts, f"it takes {counts[-1]} inputs, but has {len(inputs)}")
     real = [
@@ -36,7 +36,7 @@ def _operands(b: Builder, node: Node, inputs: Operands, counts: tuple[int, ...])
     return real + [None] * (counts[-1] - len(inputs))
 
 
-def _linear(b: Builder, x: Value, weights: Value | None, bias: Value | None = None) -> Value:
+def linear(b: Builder, x: Value, weights: Value | None, bias: Value | None = None) -> Value:
     require(weights is not None and weights.rank == 2, "a matrix of weights is missing")
     assert weights is not None
     product = b.matmul(x, b.transpose(weights, (1, 0)))
@@ -52,18 +52,18 @@ def _step_of(b: Builder, sequence: Value, step: int) -> Value:
     return b.squeeze(b.narrow(sequence, 0, step, 1), 0)
 
 
-def _rnn(b: Builder, node: Node, x: Value, operands: Operands, steps: range) -> tuple[dict[int, Value], Operands]:
+def rnn_steps(b: Builder, node: Node, x: Value, operands: Operands, steps: range) -> tuple[dict[int, Value], Operands]:
     weights, recurrent, bias, hidden = operands
     hidden = _as_rows(b, hidden, x)
-    driven, outputs = _linear(b, x, weights, bias), {}
+    driven, outputs = linear(b, x, weights, bias), {}
     for step in steps:
         total = _step_of(b, driven, step)
-        total = total if hidden is None else b.map("add", _linear(b, hidden, recurrent), total)
+        total = total if hidden is None else b.map("add", linear(b, hidden, recurrent), total)
         hidden = outputs[step] = activate(b, node, total)
     return outputs, [hidden]
 
 
-def _lstm(b: Builder, node: Node, x: Value, operands: Operands, steps: range) -> tuple[dict[int, Value], Operands]:
+def lstm_steps(b: Builder, node: Node, x: Value, operands: Operands, steps: range) -> tuple[dict[int, Value], Operands]:
     """The gates come in the order input, forget, cell, output. With no input gate, that is one less the forget gate."""
     weights, recurrent, biases, gains = operands[0:4], operands[4:8], operands[11:15], operands[19:23]
     peepholes, (projection, projection_bias, hidden, cell) = [*operands[8:10], None, operands[10]], operands[15:19]
@@ -76,7 +76,7 @@ def _lstm(b: Builder, node: Node, x: Value, operands: Operands, steps: range) ->
     all_weights, all_recurrent, all_biases = (
         b.concat([group[i] for i in gates], 0) for group in (weights, recurrent, biases)
     )
-    driven = _linear(b, x, all_weights, None if normalized else all_biases)
+    driven = linear(b, x, all_weights, None if normalized else all_biases)
     require(driven.shape[-1] == all_biases.size, "the gates' weights and biases differ in size")
     activations = partial(call, "logistic"), activation_of(node), activation_of(node)
     bound = node["projection_clip"]
@@ -92,12 +92,12 @@ def _lstm(b: Builder, node: Node, x: Value, operands: Operands, steps: range) ->
         if hidden is not None and diagonal:
             totals = b.map("add", b.map("mul", b.concat([hidden] * len(gates), -1), all_recurrent), totals)
         elif hidden is not None:
-            totals = b.map("add", _linear(b, hidden, all_recurrent), totals)
+            totals = b.map("add", linear(b, hidden, all_recurrent), totals)
         require_rank(totals, 2, "the state")
         sums = [b.narrow(totals, 1, gates.index(i) * units, units) if i in gates else None for i in range(4)]
         hidden, cell = lstm_cell(b, sums, cell, activations, peepholes, node["cell_clip"], normalize)
         if projection:
-            hidden = _linear(b, hidden, projection, projection_bias)
+            hidden = linear(b, hidden, projection, projection_bias)
             hidden = b.map(clamp, hidden, -bound, bound) if bound > 0 else hidden
         outputs[step] = hidden
     return outputs, [hidden, cell]
@@ -136,8 +136,8 @@ def _auxiliary_input(position: int) -> Callable[[Node], Iterator[str]]:
     gaps=True,
 )
 def rnn(b: Builder, node: Node, *inputs: Value | None) -> Any:
-    x, *operands = _operands(b, node, inputs, (5,))
-    return _over_time(b, node, _rnn, x, operands)
+    x, *operands = real_operands(b, node, inputs, (5,))
+    return _over_time(b, node, rnn_steps, x, operands)
 
 
 @lowers(
@@ -148,29 +148,29 @@ def rnn(b: Builder, node: Node, *inputs: Value | None) -> Any:
     objections=_auxiliary_input(9),
 )
 def bidirectional_rnn(b: Builder, node: Node, *inputs: Value | None) -> Any:
-    x, *operands = _operands(b, node, inputs, (12,))
-    return _over_time(b, node, _rnn, x, operands[:4], operands[4:8])
+    x, *operands = real_operands(b, node, inputs, (12,))
+    return _over_time(b, node, rnn_steps, x, operands[:4], operands[4:8])
 
 
 @lowers(
     "UNIDIRECTIONAL_SEQUENCE_LSTM",
-    builtin(71, **_CLIPS, time_major=BOOL, asymmetric_inputs=UNREAD, diagonal=BOOL),
+    builtin(71, **CLIPS, time_major=BOOL, asymmetric_inputs=UNREAD, diagonal=BOOL),
     "stored",
     gaps=True,
 )
 def lstm(b: Builder, node: Node, *inputs: Value | None) -> Any:
-    x, *operands = _operands(b, node, inputs, (20, 24))
-    return _over_time(b, node, _lstm, x, operands)
+    x, *operands = real_operands(b, node, inputs, (20, 24))
+    return _over_time(b, node, lstm_steps, x, operands)
 
 
 @lowers(
     "BIDIRECTIONAL_SEQUENCE_LSTM",
-    builtin(69, **_CLIPS, merge_outputs=BOOL, time_major=Field("?", True), asymmetric_inputs=UNREAD),
+    builtin(69, **CLIPS, merge_outputs=BOOL, time_major=Field("?", True), asymmetric_inputs=UNREAD),
     "stored",
     gaps=True,
     objections=_auxiliary_input(39),
 )
 def bidirectional_lstm(b: Builder, node: Node, *inputs: Value | None) -> Any:
-    x, *operands = _operands(b, node, inputs, (48,))
+    x, *operands = real_operands(b, node, inputs, (48,))
     forward, backward = operands[:17] + operands[34:36], operands[17:34] + operands[36:38]
-    return _over_time(b, node, _lstm, x, forward + [None] * 4, backward + [None] * 4)
+    return _over_time(b, node, lstm_steps, x, forward + [None] * 4, backward + [None] * 4)
