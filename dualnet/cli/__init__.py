@@ -14,6 +14,7 @@ from dualnet.support.text import printable
 _COMMANDS = {
     "demo": "classify a photo with ResNet-18 on every backend",
     "devices": "list the devices, and why any is unusable",
+    "inspect": "show a file's inputs, outputs, ops and weights, and all that is unsupported",
     "run": "run a model on .npy or .npz files",
     "generate": "continue a text, or answer a message, with a language model",
     "check": "compare two backends step by step, or replay a reproducer",

@@ -9,9 +9,10 @@ from typing import Any
 
 from dualnet.errors import InputError
 from dualnet.frontends.source import Source, is_tflite, open_source
+from dualnet.frontends.summary import Summary
 from dualnet.ir.program import Program
 from dualnet.options import Options
-from dualnet.support.locks import importing
+from dualnet.support.locks import import_late, importing
 
 
 def open_model(model: Any) -> Any:
@@ -39,6 +40,13 @@ def read_model(model: Any, options: Options) -> Program:
     if isinstance(model, topology.Topology):
         return topology.to_program(model, options)
     raise InputError(f"a model is a path, bytes, an onnx.ModelProto or a Topology, not a {type(model).__name__}")
+
+
+def summarize(source: Source, options: Options) -> Summary:
+    if is_tflite(source):
+        return import_late("dualnet.frontends.tflite.summary").summarize(source.whole(), options)
+    _refuse_signature(options)
+    return import_late("dualnet.frontends.onnx").summarize(source, options)
 
 
 def _refuse_signature(options: Options) -> None:

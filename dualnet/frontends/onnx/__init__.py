@@ -3,18 +3,21 @@
 from __future__ import annotations
 
 import difflib
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 
 from dualnet.errors import InputError, LimitError, ModelError
-from dualnet.frontends.onnx import datatypes, ops, overrides, proto, wire
+from dualnet.frontends.onnx import datatypes, ops, overrides, proto, summary, wire
 from dualnet.frontends.onnx.tensors import TensorReader
 from dualnet.frontends.onnx.translate import Scope, Translator
 from dualnet.frontends.source import Source
 from dualnet.frontends.strangers import identify
+from dualnet.frontends.summary import Summary
 from dualnet.ir.program import RANDOM_STATE, Port, Program, needed
 from dualnet.options import Options
 
-__all__ = ["ops", "read"]
+__all__ = ["ops", "read", "summarize"]
 
 _FIRST_TAG = 0x08
 """Writers begin with the IR version."""
@@ -22,8 +25,19 @@ _MESSAGES_PER_SUBGRAPH, _OTHER_MESSAGES = 3, 16
 
 
 def read(source: Source, options: Options) -> Program:
-    try:
+    with _bounded_nesting(source, options):
         return _to_program(*_decode(source, options), source, options)
+
+
+def summarize(source: Source, options: Options) -> Summary:
+    with _bounded_nesting(source, options):
+        return summary.summarize(*_decode(source, options))
+
+
+@contextmanager
+def _bounded_nesting(source: Source, options: Options) -> Iterator[None]:
+    try:
+        yield
     except RecursionError:
         raise LimitError(
             f"{source} nests deeper than the limit of {options.limits.nesting}, or than Python's stack allows. "

@@ -43,9 +43,12 @@ NARROW = {
 _OTHER_NAMES = {0: "undefined", 8: "string", 14: "complex64", 15: "complex128", 27: "float6_e2m3", 28: "float6_e3m2"}
 
 
+def name_of(code: int) -> str:
+    return NARROW[code].name if code in NARROW else (_NATIVE_NAMES | _OTHER_NAMES).get(code, f"number {code}")
+
+
 def unsupported(code: int) -> UnsupportedError:
-    name = NARROW[code].name if code in NARROW else _OTHER_NAMES.get(code, f"number {code}")
-    return UnsupportedError(f"the type {name}")
+    return UnsupportedError(f"the type {name_of(code)}")
 
 
 def native(code: int) -> np.dtype:
@@ -63,9 +66,12 @@ def port(info: proto.ValueInfo) -> Port:
     if kind and (kind.map or kind.opaque or kind.sparse or kind.sequence or kind.optional):
         raise UnsupportedError("a map, a sparse tensor, an opaque value or a nested sequence as an input or output")
     tensor = (kind and kind.tensor) or proto.TensorType()
-    shape = None if tensor.shape is None else tuple(map(_size, tensor.shape.dims))
     dtype = native(tensor.data_type) if tensor.data_type else None
-    return Port(info.name, dtype, shape, optional=optional, sequence=sequence)
+    return Port(info.name, dtype, shape_of(tensor), optional=optional, sequence=sequence)
+
+
+def shape_of(tensor: proto.TensorType) -> tuple[int | str | None, ...] | None:
+    return None if tensor.shape is None else tuple(map(_size, tensor.shape.dims))
 
 
 def _size(dimension: proto.Dimension) -> int | str | None:
