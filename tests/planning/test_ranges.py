@@ -8,37 +8,49 @@ import onnx
 import pytest
 
 from frontends.onnx import node_cases
+from frontends.tflite.cases import PLAIN, QUANTIZED
 from random_graphs.changing import check_changing_graph, check_series
 
 
-@pytest.mark.parametrize("seed", range(24))
+@pytest.mark.parametrize("first", range(1000, 1120, 40))
+def test_random_graphs_in_numpy(first):
+    for seed in range(first, first + 40):
+        check_changing_graph(seed, "ranges")
+
+
+@pytest.mark.parametrize("seed", range(12))
 def test_random_graphs(seed):
     check_changing_graph(seed, "cpu")
 
 
-@pytest.mark.parametrize("seed", range(100, 108))
+@pytest.mark.parametrize("seed", range(100, 106))
 def test_random_graphs_in_opencl(seed):
     check_changing_graph(seed, "opencl")
 
 
 def case_series(case):
-    """The case with all its sizes free. Each size in turn changes, in all the axes that have it."""
+    """The case with all its sizes free."""
     proto, feeds = copy.deepcopy(case.model), node_cases.feeds_of(case, case.data_sets[0][0])
     for info in (*proto.graph.input, *proto.graph.output):
         for dimension in info.type.tensor_type.shape.dim:
             dimension.Clear()
     del proto.graph.value_info[:]
+    return proto, series_around(feeds)
+
+
+def series_around(feeds):
+    """Each size in turn changes, in all the axes that have it."""
     arrays = {name: x for name, x in feeds.items() if isinstance(x, np.ndarray)}
     series = [feeds]
     for old in sorted({size for x in arrays.values() for size in x.shape if size > 1})[:3]:
         for new in (old + 1, 2, 1, 0, 2 * old):
             shapes = {name: [new if size == old else size for size in x.shape] for name, x in arrays.items()}
             series.append(feeds | {name: np.resize(x, shapes[name]) for name, x in arrays.items()})
-    return proto, [*series, feeds]
+    return [*series, feeds]
 
 
 def suitable_cases():
-    """One case of each op, from those that pass."""
+    """The cases that pass, by op."""
     listed, cases = node_cases.listed(), {}
     for case in node_cases.all_cases():
         kinds = {node.op_type for node in case.model.graph.node}
@@ -47,12 +59,29 @@ def suitable_cases():
     return cases
 
 
-@pytest.mark.parametrize("part", range(4))
-def test_node_cases(part):
-    for cases in list(suitable_cases().values())[part::4]:
+@pytest.mark.parametrize(("backend", "share"), [("ranges", np.s_[::2]), ("ranges", np.s_[1::2]), ("cpu", np.s_[::9])])
+def test_node_cases(backend, share):
+    for cases in list(suitable_cases().values())[share]:
         case = cases[len(cases) // 2]
         try:
-            check_series(*case_series(case), "cpu", tolerance=4e-3)
+            check_series(*case_series(case), backend, tolerance=4e-3)
         except Exception as error:
             error.add_note(f"in {case.name} of onnx {onnx.__version__}")
+            raise
+
+
+def tflite_series(file):
+    file = copy.deepcopy(file)
+    table = file.main.table
+    for index in table.inputs:
+        table.tensors[index].shapeSignature = [-1] * len(table.tensors[index].shape)
+    return file.content(), series_around(file.main.feeds)
+
+
+def test_tflite_cases():
+    for name, file in (PLAIN | QUANTIZED).items():
+        try:
+            check_series(*tflite_series(file), "ranges")
+        except Exception as error:
+            error.add_note(f"in {name}")
             raise

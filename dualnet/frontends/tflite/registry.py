@@ -156,14 +156,14 @@ def integers(b: Builder, value: Value, what: str, count: int | None = None) -> l
     """The content of a tensor that holds sizes, axes or positions."""
     require(value.dtype.kind in "iu", f"{what} must be integers, not {value}")
     require(count in (None, value.size), f"{what} must be {count} numbers, not {value}")
-    return b.read(value).ravel().tolist()
+    return list(b.elements(value))
 
 
 def sizes(b: Builder, value: Value, what: str, count: int | None = None) -> list[int]:
     if count is None:
         b.limits.check("rank", value.size, f"the length of {what}")
     numbers = integers(b, value, what, count)
-    require(min(numbers, default=0) >= 0, f"{what} must not be negative, but got {numbers}")
+    require(all(number >= 0 for number in numbers), f"{what} must not be negative, but got {numbers}")
     return numbers
 
 

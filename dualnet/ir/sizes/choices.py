@@ -76,8 +76,8 @@ def _extreme(function: Callable[..., int], sizes: tuple[int, ...]) -> int:
     scope, sign = symbolic.scope, 1 if function is max else -1
     kept: list[int] = []
     for size in {identity(size): size for size in scope.normal(sizes)}.values():
-        if not any(scope.bounds((other - size) * sign)[0] >= 0 for other in kept):
-            kept = [other for other in kept if scope.bounds((size - other) * sign)[0] < 0] + [size]
+        if not any(scope.exceeds(*(other, size)[::sign]) for other in kept):
+            kept = [other for other in kept if not scope.exceeds(*(size, other)[::sign])] + [size]
     return kept[0] if len(kept) == 1 else scope.call(function, *kept)
 
 

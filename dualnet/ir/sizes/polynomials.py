@@ -23,6 +23,8 @@ def add(a: Polynomial, b: Polynomial, factor: int = 1) -> Polynomial:
 
 
 def multiply(a: Polynomial, b: Polynomial) -> Polynomial:
+    if len(b) == 1 and () in b:
+        return {monomial: coefficient * b[()] for monomial, coefficient in a.items()}
     product: Polynomial = {}
     for left, factor in a.items():
         product = add(product, {tuple(sorted(left + right)): coefficient for right, coefficient in b.items()}, factor)

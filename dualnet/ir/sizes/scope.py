@@ -20,6 +20,7 @@ Relation = Literal["==", "!=", ">="]
 LEAST_FREE, MOST_FREE = 2, 1 << 56
 """Sizes 0 and 1 change what a graph means, as in broadcasting, so they are never free."""
 _COMPARISONS = (operator.eq, operator.ne, operator.lt, operator.le)
+_RING = (operator.add, operator.sub, operator.mul)
 _MIRRORED = {operator.gt: operator.lt, operator.ge: operator.le}
 
 
@@ -89,6 +90,8 @@ class Scope:
         key = function, a if type(a) is int else (a.number,), b if type(b) is int else (b.number,)
         if key not in self._results:
             result = self._operate(function, a, b)
+            if function in _RING and type(result) is Size and result.version < self._version:
+                result.normal, result.version = result, self._version
             self._results[key] = result
         return self._results[key]
 
@@ -106,6 +109,15 @@ class Scope:
 
     def bounds(self, size: Any) -> Bounds:
         return polynomials.bounds(_terms(self.normal(size)), lambda number: self.formulas[number].bounds)
+
+    def exceeds(self, a: Any, b: Any) -> bool:
+        """Whether it is plain to see that `a >= b` in every request. Both are in their simplest form."""
+        if getattr(a, "hint", a) < getattr(b, "hint", b):
+            return False
+        difference = polynomials.add(_terms(a), _terms(b), -1)
+        if len(difference) > 2 and any(c < 0 for monomial, c in difference.items() if monomial):
+            return False
+        return polynomials.bounds(difference, lambda number: self.formulas[number].bounds)[0] >= 0
 
     def unknowns_behind(self, nest: Any) -> set[int]:
         """The numbers of all the formulas that it takes to work the nest out."""

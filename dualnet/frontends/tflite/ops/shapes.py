@@ -25,7 +25,7 @@ def _first_part(x: Any) -> Value:
 
 @lowers("SHAPE", builtin(55, output_type=UNREAD), "complex")
 def shape(b: Builder, node: Node, x: Any) -> Value:
-    return b.constant(np.array(_first_part(x).shape, np.int64), node.dtype())
+    return b.constant(_first_part(x).shape, node.dtype())
 
 
 @lowers("RANK", mode="complex")
