@@ -61,7 +61,15 @@ class Tflite:
 
     @cached_property
     def seeds(self):
-        from frontends.tflite import cases, test_control_flow, test_larq, test_mediapipe, test_operators, test_weights
+        from frontends.tflite import (
+            cases,
+            test_control_flow,
+            test_larq,
+            test_mediapipe,
+            test_operators,
+            test_state,
+            test_weights,
+        )
 
         whole = [
             test_operators.image_network(),
@@ -69,7 +77,7 @@ class Tflite:
             test_control_flow.composite(),
             test_control_flow.loop(test_control_flow.counted),
             test_control_flow.loop(test_control_flow.until_large),
-            test_control_flow.streaming(),
+            test_state.streaming(),
             test_larq.chain()[0],
             test_mediapipe.pool_and_unpool(),
             test_mediapipe.transform_tensor(),

@@ -79,6 +79,7 @@ class CpuExecutable(Executable):
 
     def _list_launches(self, chains: Mapping[int, range]) -> range:
         """Returns the numbers of those that `run` takes."""
+        _rehearsed = vars(self).get("_launches")  # they hold the packed weights, which are then not packed twice
         self._launches: list[Launch | HostLaunch] = []
         self._owners: list[int] = []
         for index, task in enumerate(self._tasks):

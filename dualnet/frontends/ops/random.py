@@ -41,6 +41,7 @@ def draw(b: Builder, state: Value, shape: Shape, stream: int, transform: Callabl
     """
     if any(size < 0 for size in shape):
         raise ModelError(f"the shape {list(shape)} has a negative size")
+    b.limits.check_tensor(shape, F32)
     if math.prod(shape) > 1 << 32:
         raise UnsupportedError("one node cannot draw more than 2**32 numbers")
     rows, columns = math.prod(shape[:-1]), math.prod(shape[-1:])  # so that no table is as large as the tensor
