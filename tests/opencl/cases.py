@@ -141,6 +141,7 @@ CASES = {
     "product_wraps": one(Reduce(1, "prod"), (3, 9), dtype=np.int16),
     "min_bools": one(Reduce(1, "min"), (9, 2), dtype=np.bool_),
     "arg_max": one(ArgReduce(1, "max"), (5, 300), dtype=np.int8),
+    "arg_max_long": one(ArgReduce(0, "max"), (2051,)),
     "arg_min_columns": one(ArgReduce(0, "min"), (37, 5)),
     "softmax": one(Softmax(1), (3, 131)),
     "softmax_columns": one(Softmax(1), (2, 5, 9)),

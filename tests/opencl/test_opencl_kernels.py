@@ -127,6 +127,15 @@ def test_lines_with_nan_infinities_and_ties(op, expected):
     np.testing.assert_allclose(compute(lambda b, x: b.add(op, x), LINES, backend="opencl"), expected, rtol=1e-6)
 
 
+def test_the_best_of_a_long_line_is_found_in_parts():
+    lines = np.round(random((4, 5001)))  # with ties across the parts
+    lines[1, [700, 4000]], lines[2, -1], lines[3] = NAN, 9, -INF
+    net, feeds = network(
+        lambda b, x: b.add(ArgReduce(1, "max"), x), lines, backend="opencl", kernels={"node": "arg_reduce_split"}
+    )
+    np.testing.assert_array_equal(net.run(feeds)["y0"], lines.argmax(1, keepdims=True))
+
+
 def test_max_pooling_keeps_nan_and_ignores_its_margins():
     op, x = Pool("max", window((1, 2), pad=(0, 1)), (5, 5)), LINES[None, None]
     padded = np.pad(LINES, [(0, 0), (1, 1)], constant_values=-INF)

@@ -90,17 +90,32 @@ def _reduce(parts: int, task: Task, target: Target) -> Iterator[Launch]:
 
 @family(ArgReduce)
 def offer_arg_reduce(node: Node, target: Target) -> Iterator[Variant]:
-    yield Variant(name="arg_reduce", emit=_arg_reduce)
+    return _whole_or_split("arg_reduce", _arg_reduce, node, target)
 
 
-def _arg_reduce(task: Task, target: Target) -> Iterator[Launch]:
+def _arg_reduce(parts: int, task: Task, target: Target) -> Iterator[Launch]:
     op, (x,) = task.node.op, task.inputs
     assert isinstance(op, ArgReduce)
-    launch = _along_lines("arg_reduce", x, op.axis, 1, 1, target)
-    launch.result(Result.of(task), _lines(x, op.axis)[0])
-    launch.computes_in(I32 if x.dtype.kind != "f" and x.dtype.itemsize < 4 else x.dtype)
-    launch.define(BEYOND=">" if op.mode == "max" else "<")
-    yield launch
+    groups, lines, length = _lines(x, op.axis)
+    computed = I32 if x.dtype.kind != "f" and x.dtype.itemsize < 4 else compute_dtype(x.dtype)
+
+    def stage(phase: str, source: View, axis: int, parts: int) -> Launch:
+        launch = _along_lines("arg_reduce", source, axis, parts, 1, target)
+        launch.computes_in(computed)
+        launch.define(PHASE=phase, BEYOND=">" if op.mode == "max" else "<")
+        return launch
+
+    if parts == 1:
+        last = stage("WHOLE", x, op.axis, 1)
+    else:
+        bests, places = (temporary((lines, _cut(length, parts)[0]), dtype) for dtype in (computed, I32))
+        first, last = stage("SUMMARISE", x, op.axis, parts), stage("MERGE", bests, 1, 1)
+        first.write("bests", bests, [(0,), (1,)])
+        first.write("places", places, [(0,), (1,)])
+        last.read("places", places, [(0,), (1,)])
+        yield first
+    last.result(Result.of(task), groups)
+    yield last
 
 
 @family(Softmax, Normalize, fuses=True)

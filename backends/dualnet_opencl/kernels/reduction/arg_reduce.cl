@@ -14,14 +14,28 @@ INLINE Candidate better(Candidate a, Candidate b) {
 }
 TEAM_FUNCTION(team_best, Candidate, better(a, b))
 
+// A line in parts takes two launches. The second one's line holds the parts' best values, and `places` their indices.
+INLINE Candidate candidate(PARAMETERS, int line, int i) {
+#if PHASE == MERGE
+    Candidate found = {input_load(line, i), places_load(line, i)};
+#else
+    Candidate found = {input_load(line, i), i};
+#endif
+    return found;
+}
+
 KERNEL(arg_reduce) {
     local Candidate shared[GROUP];
     Team team = my_team(n);
-    Candidate best = {input_load(team.line, team.member), team.member};
-    for (int i = team.member + n.team; i < n.length; i += n.team) {
-        Candidate next = {input_load(team.line, i), i};
-        best = better(best, next);
-    }
+    Candidate best = candidate(ARGUMENTS, team.line, min(team.first + team.member, team.end - 1));
+    for (int i = team.first + team.member + n.team; i < team.end; i += n.team)
+        best = better(best, candidate(ARGUMENTS, team.line, i));
     best = team_best(n, team, shared, best);
-    if (team.stores && team.member == 0) finish(best.index, team.line, 0);
+    if (!team.stores || team.member > 0) return;
+#if PHASE == SUMMARISE
+    bests_store(best.value, team.line, team.part);
+    places_store(best.index, team.line, team.part);
+#else
+    finish(best.index, team.line, 0);
+#endif
 }
