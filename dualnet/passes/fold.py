@@ -38,6 +38,8 @@ def hoist_over_view(b: Rewriter, node: Node) -> Value | None:
         moved = [y if y.size == 1 and y.rank <= x.rank else b.with_rank(y, x.rank) for y in node.inputs]
         moved = [y if y.size == 1 and not same(y.shape, result.shape) else b.transpose(y, op.inverse) for y in moved]
         return b.transpose(b.add(node.op, *moved), op.order)
+    if same(x.shape, result.shape):  # free sizes have turned out equal since the reshape was made
+        return b.add(node.op, *(x if y is best[0] else y for y in node.inputs))
     operands = [_repeated_to_suit(b, y, result, x) for y in node.inputs]
     shapes = [_shape_before_reshape(y, result, x) for y in operands]
     if None in shapes:

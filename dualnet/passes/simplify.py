@@ -36,8 +36,6 @@ def merge_repeats() -> Rule:
 
 def merge_views(b: Rewriter, node: Node) -> Value | None:
     op = node.op
-    if isinstance(op, Reshape | Broadcast) and same(node.inputs[0].shape, op.shape):  # tracing learnt that too late
-        return node.inputs[0]
     if isinstance(op, Transpose) and isinstance(node.inputs[0].op, Transpose):
         return b.transpose(node.inputs[0], op.order)
     if isinstance(op, Reshape) and isinstance(node.inputs[0].op, Reshape):

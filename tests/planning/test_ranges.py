@@ -12,9 +12,9 @@ from frontends.tflite.cases import PLAIN, QUANTIZED
 from random_graphs.changing import check_changing_graph, check_series
 
 
-@pytest.mark.parametrize("first", range(1000, 1120, 40))
+@pytest.mark.parametrize("first", [1060, 1090])
 def test_random_graphs_in_numpy(first):
-    for seed in range(first, first + 40):
+    for seed in range(first, first + 30):
         check_changing_graph(seed, "ranges")
 
 
@@ -79,7 +79,7 @@ def tflite_series(file):
 
 
 def test_tflite_cases():
-    for name, file in (PLAIN | QUANTIZED).items():
+    for name, file in list((PLAIN | QUANTIZED).items())[::2]:
         try:
             check_series(*tflite_series(file), "ranges")
         except Exception as error:

@@ -196,7 +196,7 @@ def check_series(proto, series, backend, tolerance=2e-4, **options):
             ):
                 continue  # exact plans fold, and so notice, an index into an empty tensor that no result depends on
             if isinstance(want, Exception) or isinstance(got, Exception):
-                assert type(got) is type(want), (shapes, got, want)
+                assert type(got) is type(want), (shapes, str(got)[:300], str(want)[:300])
                 continue
             try:
                 assert_all_close(got, want, tolerance)
