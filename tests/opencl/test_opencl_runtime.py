@@ -48,7 +48,7 @@ def any_shape(function, shape, **options):
 
 def test_new_shapes_need_no_program_and_no_memory(device):
     net, reference = (any_shape(encoder, (None, None, 32), backend=side) for side in ("opencl", "reference"))
-    for shape in [(4, 60), (4, 59), (4, 58)]:
+    for shape in [(4, 60), (2, 1)]:
         net.run({"x0": random((*shape, 32))})
     compiled, allocated = device.programs.compiled, device.allocated - device.spare_bytes
     for length in range(1, 60, 3):
