@@ -155,7 +155,7 @@ def dynamic_matmul(
     return matmul_to_float(b, steps, w, x_scale, w_scale, x_zero, w_zero, bias)
 
 
-@op("DynamicQuantizeLSTM", domain=MICROSOFT, action=Inline, forwards_to=[recurrent.lstm, recurrent._layer])
+@op("DynamicQuantizeLSTM", domain=MICROSOFT, action=Inline, forwards_to=[recurrent.lstm, recurrent.recurrent_layer])
 def lstm(b: Builder, *inputs: Value | None, **attributes: Any) -> Lower | Control:
     """An LSTM with each matrix transposed and quantised. Its activations stay floats, as in the model it came from."""
     require(len(inputs) == 12 and all(inputs[:3] + inputs[8:]), "it needs X, W, R, and a scale and zero point for both")

@@ -251,7 +251,7 @@ def _with_parameters(names: tuple[str, ...], alphas: Floats, betas: Floats) -> I
         yield name, tuple(map(next, supplies, _ACTIVATIONS[name][1]))
 
 
-def _layer(
+def recurrent_layer(
     kind: str,
     given: _Inputs,
     variant: bool = False,
@@ -290,16 +290,16 @@ def _inputs(most: int, inputs: tuple[Value | None, ...]) -> _Inputs:
     return _Inputs(*inputs)
 
 
-@op("RNN", since=7, action=Inline, forwards_to=[_layer])
+@op("RNN", since=7, action=Inline, forwards_to=[recurrent_layer])
 def rnn(b: Builder, *inputs: Value | None, **attributes: Any) -> Lower | Control:
-    return _layer("RNN", _inputs(6, inputs), **attributes)
+    return recurrent_layer("RNN", _inputs(6, inputs), **attributes)
 
 
-@op("GRU", since=7, action=Inline, forwards_to=[_layer])
+@op("GRU", since=7, action=Inline, forwards_to=[recurrent_layer])
 def gru(b: Builder, *inputs: Value | None, linear_before_reset: bool = False, **attributes: Any) -> Lower | Control:
-    return _layer("GRU", _inputs(6, inputs), linear_before_reset, **attributes)
+    return recurrent_layer("GRU", _inputs(6, inputs), linear_before_reset, **attributes)
 
 
-@op("LSTM", since=7, action=Inline, forwards_to=[_layer])
+@op("LSTM", since=7, action=Inline, forwards_to=[recurrent_layer])
 def lstm(b: Builder, *inputs: Value | None, input_forget: bool = False, **attributes: Any) -> Lower | Control:
-    return _layer("LSTM", _inputs(8, inputs), input_forget, **attributes)
+    return recurrent_layer("LSTM", _inputs(8, inputs), input_forget, **attributes)
