@@ -8,7 +8,7 @@ OLDEST := $(UV) pip install --quiet --python .tools/oldest
 SECONDS ?= 300
 BASE ?= HEAD~1
 
-.PHONY: demo test test-oldest lint docs fuzz bench bench-compare bench-site bench-smoke opencl
+.PHONY: demo test test-oldest test-libraries lint docs fuzz bench bench-compare bench-site bench-smoke opencl
 
 demo: $(UV)
 	$(RUN) --no-dev --extra demo dualnet demo $(PHOTO)
@@ -22,6 +22,12 @@ test-oldest: $(UV) opencl
 	$(OLDEST) --editable . pytest onnxruntime
 	.tools/oldest/bin/pytest -q -k "own_definitions or not (cpu or opencl)" \
 		$(addprefix tests/frontends/onnx/test_onnx_,own_definitions.py operators.py)
+
+test-libraries: $(UV)
+	$(UV) venv --quiet --allow-existing .tools/libraries
+	$(UV) pip install --quiet --python .tools/libraries --editable . -r tests/libraries/requirements.txt \
+		--excludes tests/libraries/excluded.txt
+	.tools/libraries/bin/pytest tests/libraries $(ARGS)
 
 lint: $(UV)
 	$(RUN) ruff check .
