@@ -118,5 +118,5 @@ def _is_size(size: Any) -> bool:
 
 def _frozen(array: np.ndarray) -> np.ndarray:
     """A view of a whole `bytes`, which the user's later changes do not reach."""
-    is_frozen = type(array.base) is bytes and array.flags.c_contiguous and len(array.base) == array.nbytes
-    return array if is_frozen else np.ndarray(array.shape, array.dtype, array.tobytes())
+    is_whole = type(array.base) is bytes and array.flags.c_contiguous and len(array.base) == array.nbytes
+    return array if is_whole and not array.flags.writeable else np.ndarray(array.shape, array.dtype, array.tobytes())

@@ -6,14 +6,8 @@ import string
 import numpy as np
 import onnx
 
-WORDS = [
-    "[PAD]",
-    "[UNK]",
-    "[CLS]",
-    "[SEP]",
-    "[MASK]",
-    *["a", "the", "cat", "dog", "sat", "ran", "on", "mat", "far", "away"],
-]
+SPECIAL_WORDS = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]"]
+WORDS = [*SPECIAL_WORDS, "a", "the", "cat", "dog", "sat", "ran", "on", "mat", "far", "away"]
 SIZES = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 1, "num_attention_heads": 2}
 
 
@@ -75,7 +69,8 @@ def faces(folder):
     weights = {f"{name}_w": (2 * n, 3, s, s) for name, s, n in heads}
     save(folder / "models/tiny/detect.onnx", f"g (float[1, 3, h, w] image) => ({outputs}) {{ {body} }}", **weights)
     recogniser = """g (float[n, 3, 112, 112] face) => (float[n, 16] embedding) {
-        patches = Conv <strides = [16, 16]> (face, stem)  flat = Flatten(patches)  embedding = Gemm <transB = 1> (flat, head) }"""
+        patches = Conv <strides = [16, 16]> (face, stem)  flat = Flatten(patches)
+        embedding = Gemm <transB = 1> (flat, head) }"""
     save(folder / "models/tiny/recognise.onnx", recogniser, stem=(4, 3, 16, 16), head=(16, 196))
 
 
