@@ -5,7 +5,7 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import ClassVar, NamedTuple
+from typing import ClassVar, NamedTuple, Self
 
 import numpy as np
 
@@ -109,6 +109,12 @@ class Executable(ABC):
     def at(self, binding: Binding) -> Executable:
         """Where the graph has free sizes, the executable for one request's. This is on the path of each new shape."""
         return self
+
+    def __copy__(self) -> Self:
+        """For `at`, and several times faster than the default."""
+        twin = object.__new__(type(self))
+        vars(twin).update(vars(self))
+        return twin
 
     @abstractmethod
     def run(self, inputs: Sequence[AnyArray]) -> list[AnyArray]:

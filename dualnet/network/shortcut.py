@@ -41,9 +41,7 @@ class Route:
         self._sources = [name if axis is None else starts[name] + axis for (name, _), axis in segment.trace.sources]
         self.reads_content = str in map(type, self._sources)
 
-    def plan_for(self, feeds: dict[str, Any]) -> Plan | None:
-        memories = {name: x if type(x) is np.ndarray else unwrap(x) for name, x in feeds.items()}
-        sizes = [size for memory in memories.values() for size in memory.shape]
+    def plan_for(self, memories: dict[str, AnyArray], sizes: list[int]) -> Plan | None:
         if [place for place, size in self._fixed if sizes[place] != size]:
             return None
         if min([sizes[place] for place in self._free], default=LEAST_FREE) < LEAST_FREE:
@@ -133,8 +131,12 @@ class Shortcuts:
         signature = _signature(feeds)
         if (shortcut := self._shortcuts.get(signature)) or signature is None or not self._routes:
             return shortcut
-        for route in self._routes.get(_kind(feeds), ()):
-            if not route.segment.plan.retired and (plan := route.plan_for(feeds)):
+        if not (routes := self._routes.get(_kind(feeds))):
+            return None
+        memories = {name: x if type(x) is np.ndarray else unwrap(x) for name, x in feeds.items()}
+        sizes = [size for memory in memories.values() for size in memory.shape]
+        for route in routes:
+            if not route.segment.plan.retired and (plan := route.plan_for(memories, sizes)):
                 return self._keep(signature, Shortcut(route, plan))
         return None
 

@@ -100,7 +100,7 @@ class Plan:
         if self._evaluate is None:
             return self
         output_types, *tables = self._evaluate(binding)
-        stages = [replace(stage, executable=stage.executable.at(binding)) for stage in self.stages]
+        stages = [Stage(stage.backend, stage.graph, stage.executable.at(binding)) for stage in self.stages]
         case = _Case(self, binding, stages, output_types, list(map(self._upload, tables)))
         case.table_bytes = sum(tables[place].nbytes for place in self._made)
         return case

@@ -73,10 +73,10 @@ def test_a_gpu_has_the_programs_for_every_length_after_the_first(monkeypatch, pr
 
     monkeypatch.setattr(programs.Programs, "get", note)
     net, counts = any_shape(layer, (None, None, 384), precision=precision), []
-    for shape in [(2, 50), (2, 51), (2, 52), (1, 1), (3, 1), (1, 9), (1, 200), (4, 500), (32, 512)]:
+    for shape in [(1, 1), (2, 50), (2, 51), (3, 1), (1, 9), (1, 200), (4, 500), (32, 512)]:
         net.explain({"x0": np.zeros((*shape, 384), np.float32)})
         counts.append(len(asked))
-    assert 0 < counts[0] == counts[-1]
+    assert counts[0] < counts[1] == counts[-1]
 
 
 def test_closing_frees_the_device_memory(device):

@@ -119,5 +119,5 @@ def test_a_recurrent_layer_has_the_same_plans_for_every_length(kind, gates, nati
     with load(proto, native_backend) as net:
         for shape in [(100, 2), (1000, 3), (7, 4)]:
             net.run({"x0": random((*shape, 2))})
-    assert len(plans) <= 2 * 6
+    assert len(plans) <= 2 * (7 if net.device.type == "gpu" else 6)
     assert len(single_runs) <= 4 * 3

@@ -191,9 +191,7 @@ def check_series(proto, series, backend, tolerance=2e-4, **options):
             with load(proto) as fresh:
                 got, want = outcome(net, feeds), outcome(fresh, feeds)
             shapes = {name: getattr(x, "shape", None) for name, x in feeds.items()}
-            if isinstance(want, InputError) and not all(
-                np.size(x) for x in feeds.values() if isinstance(x, np.ndarray)
-            ):
+            if isinstance(want, InputError) and "range 0 to -1" in str(want):
                 continue  # exact plans fold, and so notice, an index into an empty tensor that no result depends on
             if isinstance(want, Exception) or isinstance(got, Exception):
                 assert type(got) is type(want), (shapes, str(got)[:300], str(want)[:300])

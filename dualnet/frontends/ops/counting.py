@@ -9,7 +9,8 @@ import numpy as np
 from dualnet.errors import require
 from dualnet.ir.expr import F64, I64, convert
 from dualnet.ir.graph import Type, Value
-from dualnet.ir.sizes import deferred
+from dualnet.ir.sizes import deferred, is_free, same
+from dualnet.frontends.ops.indexing import iota
 from dualnet.ops.builder import Builder
 
 
@@ -21,6 +22,8 @@ def counting(b: Builder, first: float, bound: float, step: float, dtype: np.dtyp
     )
     count = math.ceil((bound - first) / step) if dtype.kind == "f" else math.floor(-((first - bound) // step))
     count = max(count, 0)
+    if is_free(count) and dtype.kind != "f" and same((first, step), (0, 1)):
+        return b.cast(iota(b, count), dtype)
     return b.table(Type((count,), dtype), _progression, count, first, step, dtype)
 
 

@@ -11,11 +11,17 @@ from dualnet.ir.expr import I64
 from dualnet.ir.graph import Type, Value
 from dualnet.ops.builder import Builder
 from dualnet.ops.indexing import FlatIndex
+from dualnet.ir.sizes import is_free
 from dualnet.ops.scatter import Scatter
+
+
+_SHORT_COUNT = 1 << 16
 
 
 def iota(b: Builder, count: int) -> Value:
     """The int64 numbers from 0 to `count - 1`."""
+    if is_free(count) and count <= _SHORT_COUNT:  # so that a new shape has nothing to make, or to send to a device
+        return b.narrow(iota(b, _SHORT_COUNT), 0, 0, count)
     return b.table(Type((count,), I64), np.arange, count)
 
 

@@ -36,6 +36,7 @@ def test_quantised_operator_is_within_one_step_of_litert(name):
 def test_every_builtin_operator_has_a_case():
     covered = {kind for file in (PLAIN | QUANTIZED).values() for kind in operator_kinds(file)}
     tested_apart = {"DENSIFY", "MULTINOMIAL", "RANDOM_STANDARD_NORMAL", "RANDOM_UNIFORM", "READ_VARIABLE"}
+    tested_apart |= {"LSTM", "RNN", "SVDF"}
     assert {kind for kind in LOWERINGS if kind.isupper()} - covered == tested_apart
 
 

@@ -89,8 +89,8 @@ def offered(function, *arrays, **options):
     """The names of all kernels for the convolution in a graph."""
     names, initialise = [], Plan.__init__
 
-    def noting(plan, *arguments):
-        initialise(plan, *arguments)
+    def noting(plan, *arguments, **keywords):
+        initialise(plan, *arguments, **keywords)
         for node, choice in plan.choices.items():
             if isinstance(node.op, BinaryConv | BinaryConvToBits):
                 names.extend(kernel.name for kernel in choice.backend.kernels(node))
