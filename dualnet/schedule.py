@@ -29,6 +29,8 @@ class Task:
     inputs: tuple[View, ...]
     outputs: tuple[View, ...]
     scratch: tuple[Buffer, ...]
+    all_weights: int
+    """The bytes of the whole graph's constants, from which follows whether its own stay in a cache."""
 
 
 @dataclass(frozen=True)
@@ -54,6 +56,7 @@ def _whole(buffer: Buffer, value: Value, order: Order | None = None) -> View:
 class _Scheduler:
     def __init__(self, graph: Graph, kernels: Mapping[Node, Kernel], copier: Copier, share: bool) -> None:
         self._graph, self._kernels, self._copier = graph, kernels, copier
+        self._all_weights = sum(x.nbytes for node in graph.nodes for x in node.inputs if x.constant)
         self._tasks: list[Task] = []
         self._touched: list[Buffer] = []
         self._views = {x: _whole(Buffer("input", x.nbytes, i), x) for i, x in enumerate(graph.inputs)}
@@ -215,4 +218,4 @@ class _Scheduler:
                 buffer.first = len(self._tasks)
                 self._touched.append(buffer)
             buffer.last = len(self._tasks)
-        self._tasks.append(Task(node, kernel, inputs, outputs, scratch))
+        self._tasks.append(Task(node, kernel, inputs, outputs, scratch, self._all_weights))

@@ -18,7 +18,7 @@ def test_random_graphs_in_numpy(first):
         check_changing_graph(seed, "ranges")
 
 
-@pytest.mark.parametrize("seed", range(12))
+@pytest.mark.parametrize("seed", [*range(11), 5324])
 def test_random_graphs(seed):
     check_changing_graph(seed, "cpu")
 

@@ -72,6 +72,7 @@ def _launches(machine: Machine, tile: Tile, task: Task) -> list[Launch]:
     matrix_stride = (a.stride_of(range(rank - 2)) or 0) * size if shared else 0
     left = Left(a, Rows(1, 0, matrices, matrix_stride, height, a.strides[-2] * size), depth)
     right, b_strides = _right(machine, tile, b)
+    right = right._replace(stays_cached=task.all_weights <= 2 * machine.threads * machine.l2_bytes)  # as in a loop
     a_strides = () if shared else tuple(stride * size for stride in a.strides[:-2])
     sink, total = sink_of(task, range(rank - 1), rank - 1), math.prod(batch)
     parts = (

@@ -74,7 +74,7 @@ class Pool(NamedTuple):
 
 
 # The counters of a desk. A claim word for each seat follows them.
-DONE, FAILED, LEG, CLAIMS = 0, LINE, LINE + 8, 2 * LINE
+DONE, FAILED, LEG, MIRRORED, CLAIMS = 0, LINE, LINE + 8, LINE + 16, 2 * LINE
 # A mailbox. Its state is the address of the desk that it is called to, plus one of the tags below.
 STATE, SEAT, ASLEEP, LOCK, CLOCK = 0, 8, 16, 24, 32
 IDLE, RESERVED, POSTED, WORKING, DISMISSED = range(5)
@@ -122,7 +122,7 @@ def work(desk_address: int, seat: int, deadline: int) -> int:
     desk = read(Desk, desk_address)
     pool, leg = read(Pool, desk.pool), read(Leg, load(desk.counters + LEG))
     done, failed, seats = desk.counters + DONE, desk.counters + FAILED, leg.seats
-    scratch = desk.scratch + seat * desk.scratch_bytes
+    scratch, mirrored = desk.scratch + seat * desk.scratch_bytes, load(desk.counters + MIRRORED)
     timespec = scratch + desk.scratch_bytes - CLOCK_BYTES
     for number in range(leg.first, leg.stop):
         step = read(Step, desk.words + leg.steps + 32 * number)
@@ -138,7 +138,7 @@ def work(desk_address: int, seat: int, deadline: int) -> int:
                 job = _claim(desk.counters + CLAIMS + owner * LINE, number, count, turn == 0)
                 if job < 0:
                     break
-                if call(step.loop, step.arguments, first + job, scratch):
+                if call(step.loop, step.arguments, first + (count - 1 - job if mirrored else job), scratch):
                     replace_if(failed, 0, number + 1)
                 finished += 1
                 late = deadline != 0 and now(pool, timespec) > deadline

@@ -6,7 +6,18 @@ from typing import NamedTuple
 
 from dualnet_cpu.codegen.native import outer_loop
 from dualnet_cpu.codegen.primitives import call, copy, load, read, store
-from dualnet_cpu.threads.loops import CANCEL, CLOCK_BYTES, FINISHED, SLICE_NANOSECONDS, START, Desk, Pool, now
+from dualnet_cpu.threads.loops import (
+    CANCEL,
+    CLOCK_BYTES,
+    FINISHED,
+    MIRRORED,
+    PAUSED,
+    SLICE_NANOSECONDS,
+    START,
+    Desk,
+    Pool,
+    now,
+)
 
 BETWEEN_TURNS = -2
 """Like `PAUSED`, but the caller goes on with `START`."""
@@ -29,7 +40,11 @@ def lead_turns(desk_address: int, leg_address: int, turns_address: int, request:
     pool, timespec = read(Pool, desk.pool), desk.scratch + desk.scratch_bytes - CLOCK_BYTES
     deadline = now(pool, timespec) + SLICE_NANOSECONDS
     for done in range(turns.done + 1, turns.total + 1):
+        # Every other turn takes its jobs backward, and so starts on the weights that are still in the cache.
+        store(desk.counters + MIRRORED, done & 1)
         status = call(turns.lead, desk_address, leg_address, request)
+        if status != PAUSED:
+            store(desk.counters + MIRRORED, 0)
         if status or request == CANCEL:
             return status
         store(turns_address + 8 * (len(turns) - 1), done)

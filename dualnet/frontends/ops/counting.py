@@ -7,10 +7,10 @@ import math
 import numpy as np
 
 from dualnet.errors import require
+from dualnet.frontends.ops.indexing import iota
 from dualnet.ir.expr import F64, I64, convert
 from dualnet.ir.graph import Type, Value
 from dualnet.ir.sizes import deferred, is_free, same
-from dualnet.frontends.ops.indexing import iota
 from dualnet.ops.builder import Builder
 
 

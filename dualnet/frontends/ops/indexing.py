@@ -9,11 +9,10 @@ import numpy as np
 from dualnet.errors import ModelError
 from dualnet.ir.expr import I64
 from dualnet.ir.graph import Type, Value
+from dualnet.ir.sizes import is_free
 from dualnet.ops.builder import Builder
 from dualnet.ops.indexing import FlatIndex
-from dualnet.ir.sizes import is_free
 from dualnet.ops.scatter import Scatter
-
 
 _SHORT_COUNT = 1 << 16
 

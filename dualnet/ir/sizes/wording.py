@@ -26,10 +26,18 @@ def describe_range(scope: Scope, shapes: Mapping[str, tuple[int, ...]]) -> str:
             return "({}//{})".format(*(spell(x, bracketed=True) for x in formula.arguments))
         if formula.function in (min, max):
             return f"{formula.function.__name__}({', '.join(map(spell, formula.arguments))})"
+        if (
+            formula.function is None
+            and isinstance(heir := scope.normal(formula), Size)
+            and list(heir.terms.values()) == [1]
+        ):
+            (first, *others) = next(iter(heir.terms))
+            number = number if others or scope.formulas[first].function else first
         return letters.setdefault(number, chr(ord("a") + len(letters) % 26) + "'" * (len(letters) // 26))
 
     def spell(size: Any, bracketed: bool = False) -> str:
-        if not isinstance(size := scope.normal(size), Size):
+        """As it was made, since the simplest form of a formula's argument may hold that very formula."""
+        if not isinstance(size, Size):
             return str(size)
         text = polynomials.spell(size.terms, name)
         return f"({text})" if bracketed and len(size.terms) > 1 else text

@@ -25,6 +25,7 @@ from dualnet_cpu.kernels.common.widening import widen_rows, widen_run
 
 _LARGEST_BLOCK_BYTES, _BANDED_BLOCK_BYTES = 3 << 20, 64 << 10
 _STREAMED_WEIGHTS = 1 << 16  # a matrix of so many comes from memory, since a network's other layers displace it
+_ROWS_OF_LOADING = 4  # fewer rows take as long as so many, since they wait for their weights
 _FEW_ROWS = 16  # up to so many rows wait for memory, and more for their multiplications
 
 
@@ -84,6 +85,7 @@ class Right(NamedTuple):
     matrix_stride: int
     row_stride: int = 0
     column_stride: int = 0
+    stays_cached: bool = False
 
 
 class Spans(NamedTuple):
@@ -265,7 +267,7 @@ def split_product(
 ) -> Split:
     """Threads share out whichever matrix is larger, so that each reads only its part of that one."""
     tiles, panels = ceil_div(rows, tile.rows), ceil_div(columns, tile.width)
-    cycles = spans * rows * panels * tile.vectors * (depth + 8) / 2
+    cycles = spans * max(rows, _ROWS_OF_LOADING) * panels * tile.vectors * (depth + 8) / 2
     jobs = ceil_div(job_count(machine, cycles, spans * tiles * panels), spans)
     weight_bytes = depth * columns * 4
     most_blocks = min(tiles, MAX_JOBS // spans)
@@ -355,7 +357,10 @@ def _describe(
     if rows.total == 1:
         tile, tail = tile._replace(rows=1), tail._replace(rows=1)
     stored = dtype if live else right.data.dtype
-    streams = not live and left.depth * right.columns >= _STREAMED_WEIGHTS and _are_few(rows.total)
+    is_far = (
+        not live and left.depth * right.columns >= _STREAMED_WEIGHTS and (stored != dtype or not right.stays_cached)
+    )
+    streams = is_far and _are_few(rows.total)
     widens_panels = (stored != dtype) * (1 - streams)
 
     def strip_of(size: Tile, masked: int) -> int:
