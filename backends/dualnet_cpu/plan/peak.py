@@ -52,7 +52,7 @@ def measure_peak(machine: Machine, workspaces: Workspaces) -> tuple[float, float
     ]
 
     def task(launch: Launch) -> Task:
-        return Task(Node(Op(), (), (), ()), CpuKernel(name="peak", launches=lambda _: [launch]), (), (), ())
+        return Task(Node(Op(), (), (), ()), CpuKernel(name="peak", launches=lambda _: [launch]), (), (), (), 0)
 
     executable = CpuExecutable(Graph([], [], []), Schedule(list(map(task, launches)), []), machine, workspaces)
     arithmetic, streaming = np.min([executable.profile([]) for _ in range(5)], axis=0)
