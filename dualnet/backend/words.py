@@ -16,9 +16,9 @@ class Words:
     Layers repeat, so a plan of ten thousand words has only a few hundred distinct sizes.
     """
 
-    def __init__(self, words: Sequence[Any]) -> None:
+    def __init__(self, words: Sequence[Any], dtype: Any = np.int64) -> None:
         free = {place: word for place, word in enumerate(words) if type(word) is not int}
-        self._fixed = np.array([0 if place in free else word for place, word in enumerate(words)], np.int64)
+        self._fixed = np.array([0 if place in free else word for place, word in enumerate(words)], dtype)
         distinct = sorted({identity(x): x for x in free.values()}.values(), key=lambda x: isinstance(x, Formula))
         numbers = {identity(word): number for number, word in enumerate(distinct)}
         self.free_places = np.array(list(free), np.intp)
@@ -27,9 +27,12 @@ class Words:
         self._evaluate = evaluator(distinct)
 
     def fill(self, binding: Binding) -> tuple[np.ndarray, list[np.ndarray]]:
-        """The words for one request's sizes, and the arrays that were made for them to point to."""
+        """The words for one request's sizes, and the arrays that were made for them to point to.
+
+        Raises `OverflowError` for a number that does not fit a word.
+        """
         values, words = self._evaluate(binding), self._fixed.copy()
         arrays = values[self._first_array :]
-        numbers = np.array(values[: self._first_array] + [array.ctypes.data for array in arrays], np.int64)
+        numbers = np.array(values[: self._first_array] + [array.ctypes.data for array in arrays], words.dtype)
         words[self.free_places] = numbers[self._picks]
         return words, arrays

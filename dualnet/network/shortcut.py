@@ -142,6 +142,8 @@ class Shortcuts:
 
     def add(self, feeds: dict[str, Any], segment: Segment, plan: Plan, overflow: OverflowWatch | None) -> None:
         route, kind = Route(self.program, feeds, segment, overflow), _kind(feeds)
+        if any(other.plan.general.retired for other in list(self._shortcuts.values())):
+            self._shortcuts.clear()
         self._keep(_signature(feeds), Shortcut(route, plan))
         routes = {
             each: [
@@ -154,8 +156,7 @@ class Shortcuts:
         self._routes = routes
 
     def _keep(self, signature: Hashable, shortcut: Shortcut) -> Shortcut:
-        plans = [other.plan for other in list(self._shortcuts.values())]
-        if are_too_many(plans) or any(other.general.retired for other in plans):
+        if are_too_many(len(self._shortcuts), shortcut.plan):
             self._shortcuts.clear()
         if not shortcut.route.reads_content:
             self._shortcuts[signature] = shortcut

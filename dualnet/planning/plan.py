@@ -167,9 +167,9 @@ class _Case(Plan):
         return traced
 
 
-def are_too_many(cases: Sequence[Plan]) -> bool:
+def are_too_many(count: int, latest: Plan) -> bool:
     """For those who keep plans at the sizes of recent requests. Each is quickly made again."""
-    return len(cases) >= _MOST_CASES or sum(case.table_bytes for case in cases) > _MOST_TABLE_BYTES
+    return count >= _MOST_CASES or count * latest.table_bytes > _MOST_TABLE_BYTES
 
 
 def _run(

@@ -50,10 +50,11 @@ class Segment:
         if (bound := self._bound.get(sources)) is None:
             if not self.serves(sources):
                 return None
-            if are_too_many([plan for plan, _ in list(self._bound.values())]):
-                self._bound = {}
             binding = Binding(sources)
-            bound = self._bound[sources] = self.plan.at(binding), binding
+            bound = self.plan.at(binding), binding
+            if are_too_many(len(self._bound), bound[0]):
+                self._bound = {}
+            self._bound[sources] = bound
         return bound
 
 

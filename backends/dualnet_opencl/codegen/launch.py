@@ -29,8 +29,8 @@ Groups = Sequence[Iterable[int]]
 """The axes, slowest first, that each of a kernel's coordinates runs over. An empty group ignores its coordinate."""
 
 
-def too_large_to_count(kernel: str, number: float) -> UnsupportedError:
-    return UnsupportedError(f"the OpenCL kernel {kernel} cannot count to {number:,} with 32 bits")
+def _signed(word: int) -> int:
+    return (word + (1 << 31)) % (1 << 32) - (1 << 31)
 
 
 @deferred
@@ -44,7 +44,7 @@ def _reciprocal(size: int) -> tuple[int, int]:
     """The multiplier, as a signed word, and the shift."""
     shift = (size - 1).bit_length()
     multiplier = (((1 << shift) - size) << 32) // size + 1
-    return multiplier - (multiplier >> 31 << 32), shift
+    return _signed(multiplier), shift
 
 
 class Launch:
@@ -87,7 +87,7 @@ class Launch:
             elif is_free(number) or -(1 << 31) <= number < 1 << 31:  # a free size is checked in each request
                 self._field("int", name, whole(number))
             else:
-                raise too_large_to_count(self.name, number)
+                raise UnsupportedError(f"the OpenCL kernel {self.name} cannot count to {number:,} with 32 bits")
 
     def divisors(self, **numbers: int) -> None:
         """Each is a `Divisor`, for `divide(i, n.NAME)`, `peel(&i, n.NAME)` and `n.NAME.size`."""
@@ -128,7 +128,7 @@ class Launch:
         for index, view in enumerate(result.operands):
             self.read(f"operand{index}", view, groups, lanes)
         for index, word in enumerate(literal_words(expr)):
-            self._field("uint", f"literal{index}", word)
+            self._field("uint", f"literal{index}", _signed(word))
         types = tuple(view.dtype for view in result.operands)
         first = (step.dtype for step in expr.instructions if step.op == "operand" and step.value == 0)
         core = None if valueless else next(first, result.output.dtype)

@@ -133,18 +133,21 @@ class LaunchTable:
             handle = _loader.clCreateKernel(program.int_ptr, name.encode(), ctypes.byref(status))
             _check(status.value, f"creating the kernel {name}")
             self._handles.append(handle)
-        handles = np.array(self._handles, np.uint64)
-        group_sizes, indices, words = np.array([launch[2:] for launch in launches], np.uint64).reshape(-1, 3).T
+        handles = np.array(self._handles, np.int64)
+        group_sizes, indices, words = np.array([launch[2:] for launch in launches], np.int64).reshape(-1, 3).T
         self._table = np.stack([handles, group_sizes, group_sizes], 1)
         self._arguments = np.stack([handles, indices, 4 * words, 4 * (words.cumsum() - words)], 1)
         self._address, self._arguments_address = self._table.ctypes.data, self._arguments.ctypes.data
-        self._words: bytes | None = None
+        self._words: np.ndarray | None = None
 
-    def set_sizes(self, words: bytes, work_items: np.ndarray) -> None:
-        """Each launch's argument `n`, one after another, and its global size."""
+    def set_sizes(self, words: np.ndarray) -> None:
+        """Each launch's number of groups, and then each one's argument `n`, in int32. They must not change later."""
         if words is not self._words:
-            self._words, self._table[:, 1] = None, work_items
-            _check(_native().resize(_SET, words, self._arguments_address, len(self._handles)), "setting sizes")
+            count, self._words = len(self._handles), None
+            self._table[:, 1] = self._table[:, 2] * words[:count]
+            _check(
+                _native().resize(_SET, words.ctypes.data + 4 * count, self._arguments_address, count), "setting sizes"
+            )
             self._words = words
 
     def set_memory(self, launch: int, index: int, memory: Any) -> None:

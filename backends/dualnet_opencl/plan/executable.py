@@ -6,6 +6,7 @@ import copy
 import math
 import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, cast
@@ -17,7 +18,7 @@ from dualnet.backend import Executable, Kernel, KernelFailure, Observation, Repe
 from dualnet.backend.rooms import grow_outputs, growing_outputs
 from dualnet.backend.strides import Buffer, View, dense_strides
 from dualnet.backend.words import Words
-from dualnet.errors import BackendError, DualnetError
+from dualnet.errors import BackendError, DualnetError, UnsupportedError
 from dualnet.ir.constant import WeightStore
 from dualnet.ir.graph import Graph, Node
 from dualnet.ir.sizes import Binding, evaluator, holds_symbols, whole
@@ -26,7 +27,7 @@ from dualnet.limits import Limits
 from dualnet.memory import assign_offsets
 from dualnet.schedule import Task, schedule
 from dualnet_opencl.codegen.images import geometry
-from dualnet_opencl.codegen.launch import MAX_ELEMENTS, Launch, too_large_to_count
+from dualnet_opencl.codegen.launch import MAX_ELEMENTS, Launch
 from dualnet_opencl.device.probe import create_image
 from dualnet_opencl.device.target import Target
 from dualnet_opencl.driver.forks import keep_in_children
@@ -118,7 +119,8 @@ class ClExecutable(Executable):
         self._sizes = binding
         self._output_types, self._arena_sizes, self.arena_bytes, port_bytes = self._measure(binding)
         self._touched_bytes = self.arena_bytes + port_bytes
-        self._words, self._work_items = _filled(self._template, binding, self._launches)
+        with _counting():
+            self._words = self._template.fill(binding)[0]
 
     @property
     def _is_brief(self) -> bool:
@@ -176,14 +178,14 @@ class ClExecutable(Executable):
             table = kernels.table
             spares = {output: ClArray(self._runtime, *types[output]) for output in repetition.carried}
             workspace.tensors = (inputs, outputs, spares)
-            words, patience, start = np.frombuffer(self._words, np.int32), 1, time.perf_counter()
+            patience, start = 1, time.perf_counter()
             for turn in range(turns):
                 if turn:
                     for output, index in repetition.carried.items():
                         outputs[output], spares[output] = spares[output], outputs[output]
                         self._set_port(table, "input", index, spares[output])
                         self._set_port(table, "output", output, outputs[output])
-                    table.set_sizes((words + turn * strides).tobytes(), self._work_items)
+                    table.set_sizes(self._words + turn * strides)
                 waits = turn + 1 in (patience, turns)  # now and then, for Ctrl-C to be heard
                 table.run(workspace.queue, waits)
                 if waits:
@@ -194,7 +196,7 @@ class ClExecutable(Executable):
 
     def _strides_of_words(self, elements: Mapping[tuple[str, int], int]) -> np.ndarray | None:
         """What a turn adds to each word, if these ports move by so many elements. None if vectors would misalign."""
-        strides = []
+        strides = [np.zeros(len(self._launches), np.int32)]
         for launch in self._launches:
             strides.append(np.zeros(launch.word_count, np.int32))
             for place, view in launch.offsets:
@@ -242,7 +244,7 @@ class ClExecutable(Executable):
     ) -> tuple[_Kernels, list[ClArray]]:
         workspace.reserve(self._arena_sizes)
         kernels = workspace.kernels.get(self._pace) or self._bind(workspace)
-        kernels.table.set_sizes(self._words, self._work_items)
+        kernels.table.set_sizes(self._words)
         allocate = partial(ClArray, self._runtime)
         outputs = grow_outputs({} if types else self._growing, inputs, types or self._output_types, allocate)
         workspace.tensors = (inputs, outputs)
@@ -316,7 +318,7 @@ class ClExecutable(Executable):
         table = _launch_table([program.handle], [launch])
         for index, argument in enumerate(launch.views):
             table.set_memory(0, index, array.allocation.buffer if argument is dense else memory)
-        table.set_sizes(*_filled(_words_of([launch]), self._sizes, [launch]))
+        table.set_sizes(_words_of([launch]).fill(self._sizes)[0])
         table.run(workspace.queue)
         return array.download()
 
@@ -335,19 +337,18 @@ def _launch_table(programs: Sequence[Any], launches: Sequence[Launch]) -> Launch
 
 
 def _words_of(launches: Sequence[Launch]) -> Words:
-    """Each launch's global size, and then each one's argument `n`."""
+    """Each launch's number of groups, and then each one's argument `n`."""
     arguments = (word for number, launch in enumerate(launches) for word in launch.words(number))
-    return Words([*(whole(launch.group_count * launch.group_size) for launch in launches), *arguments])
+    with _counting():
+        return Words([*(whole(launch.group_count) for launch in launches), *arguments], np.int32)
 
 
-def _filled(template: Words, binding: Binding, launches: Sequence[Launch]) -> tuple[bytes, np.ndarray]:
-    words = template.fill(binding)[0]
-    narrow = words.astype(np.int32)
-    places = template.free_places
-    if (wrapped := places[(narrow[places] != words[places]) & (places >= len(launches))]).size:
-        ends = len(launches) + np.cumsum([launch.word_count for launch in launches])
-        raise too_large_to_count(launches[np.searchsorted(ends, wrapped[0], "right")].name, int(words[wrapped[0]]))
-    return narrow[len(launches) :].tobytes(), words[: len(launches)]
+@contextmanager
+def _counting() -> Iterator[None]:
+    try:
+        yield
+    except OverflowError as error:
+        raise UnsupportedError(f"an OpenCL kernel cannot count that far with 32 bits: {error}") from None
 
 
 def _assign_images(views: Iterable[View]) -> dict[Buffer, _ImageSlot]:

@@ -85,7 +85,10 @@ class _Code:
     def _spell_formula(self, formula: Formula) -> str:
         if formula.function is operator.floordiv:
             return " // ".join(map(self.spell, formula.arguments))
-        call = self._spell_call(formula.function, formula.arguments)
+        if formula.function is operator.getitem:
+            call = "{}[{}]".format(*map(self.spell, formula.arguments))
+        else:
+            call = self._spell_call(formula.function, formula.arguments)
         return f"int({call})" if type(formula.hint) is int and formula.function not in (min, max) else call
 
     def _spell_call(self, function: Any, arguments: Sequence[Any]) -> str:
