@@ -46,7 +46,9 @@ def _parser() -> argparse.ArgumentParser:
     compare.add_argument("base")
     compare.add_argument("head", nargs="?", help="by default the working tree")
     compare.add_argument("--factor", type=float, default=comparison.FACTOR, help="the least ratio that is a regression")
-    smoke = commands.add_parser("smoke", help="run every benchmark once, and judge no times")
+    smoke = commands.add_parser(
+        "smoke", help="run one case of every benchmark, or all that --only names, and judge no times"
+    )
     for command, action in ((record, _record), (compare, _compare), (smoke, _smoke)):
         command.add_argument(
             "--only", default="", metavar="REGEX", help="the benchmarks to run, by name and parameters"

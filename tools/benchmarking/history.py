@@ -53,6 +53,10 @@ def record(tree: Tree, folder: Path, pattern: str, quick: bool = False) -> list[
     if not benchmarks:
         raise BuildError(f"no benchmark matches {pattern!r}")
 
+    if quick and not pattern:  # all cases would take minutes to compile
+        for cases in benchmarks.benchmark_selection.values():
+            del (cases or [])[1:]
+
     log.info(f"Measuring {tree} on {description['machine']}; OpenCL: {description['opencl']}")
     python = "{}.{}".format(*sys.version_info)
     results = Results(description | {"python": python}, {}, tree.commit, 1000 * tree.seconds, python, f"py{python}", {})
