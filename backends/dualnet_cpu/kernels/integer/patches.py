@@ -18,6 +18,7 @@ from dualnet_cpu.codegen.emitter import Emitter
 from dualnet_cpu.codegen.native import routine
 from dualnet_cpu.codegen.vectors import Vec, Word
 from dualnet_cpu.host.allocation import CACHE_LINE
+from dualnet_cpu.kernels.common.patches import PatchAxis, list_pixels
 from dualnet_cpu.kernels.integer.staging import Axis, Image
 from dualnet_cpu.kernels.integer.sums import SUM_STRIDE
 
@@ -107,13 +108,10 @@ def spread_patches(e: Emitter, size: int, dtype: np.dtype) -> None:
         e.store(margin + channel, zero.splat(CACHE_LINE))
     table = e.stack(8 * side * side)
     for index, number, top, left in _each_patch(e, size, patches):
-        for row in e.range(0, side):
-            y = top + row - down.before
-            line = image.address + number * image.image_stride + y * down.stride
-            for column in range(side):
-                x = left + column - across.before
-                inside = (y >= 0) & (y < down.size) & (x >= 0) & (x < across.size)
-                e.store(table + 8 * (row * side + column), e.select(inside, line + x * across.stride, margin))
+        rows, columns = (
+            PatchAxis(at - axis.before, axis.size, axis.stride) for at, axis in ((top, down), (left, across))
+        )
+        list_pixels(e, table, side, image.address + number * image.image_stride, rows, columns, margin)
         for unclamped in e.range(0, image.channels, lanes):
             channel = e.min(unclamped, image.channels - lanes)
 

@@ -13,6 +13,7 @@ from dualnet_cpu.codegen.native import outer_loop, routine
 from dualnet_cpu.codegen.primitives import call, inlined, load, read, store
 from dualnet_cpu.codegen.vectors import Vec
 from dualnet_cpu.host.allocation import CACHE_LINE
+from dualnet_cpu.kernels.common.patches import PatchAxis, list_pixels
 from dualnet_cpu.kernels.common.sink import Form, locate
 from dualnet_cpu.kernels.common.strips import Factors, Panel, Place, Tile
 from dualnet_cpu.kernels.common.sweep import Block, block_of
@@ -107,13 +108,11 @@ def spread_patches(e: Emitter, size: int, dtype: np.dtype) -> None:
     origin = e.select(w.is_shared.ne(0), w.shared, block.scratch)
     for patch in e.range(block.first_row, block.stop_row):
         image, top, left = _corner(w, patch, size)
-        for row in e.range(0, side):
-            y = top + row - w.top
-            start = w.x + image * w.image_stride + y * w.line_stride
-            for column in range(side):
-                x = left + column - w.left
-                inside = (y >= 0) & (y < w.height) & (x >= 0) & (x < w.width)
-                e.store(table + (row * side + column) * 8, e.select(inside, start + x * w.pixel_stride, w.border))
+        down, across = (
+            PatchAxis(top - w.top, w.height, w.line_stride),
+            PatchAxis(left - w.left, w.width, w.pixel_stride),
+        )
+        list_pixels(e, table, side, w.x + image * w.image_stride, down, across, w.border)
         energies = _Energies(e, size)
         for unclamped in e.range(0, w.channels, lanes):
             channel = e.min(unclamped, w.channels - lanes)  # the last vector repeats a few channels
