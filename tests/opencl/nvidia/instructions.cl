@@ -67,6 +67,11 @@ INSTRUCTION(min_NaN_f32) { o[0] = as_uint(isunordered(REAL(1), REAL(2)) ? NAN : 
 INSTRUCTION(ex2_approx_ftz_f32) { o[0] = as_uint(flushed(exp2(REAL(1)))); }
 INSTRUCTION(rcp_approx_ftz_f32) { o[0] = as_uint(flushed(1 / flushed(REAL(1)))); }
 INSTRUCTION(mul_rn_f32) { o[0] = as_uint(REAL(1) * REAL(2)); }
+INSTRUCTION(and_b32) { o[0] = o[1] & o[2]; }
+INSTRUCTION(setp_eq_u32) { o[0] = o[1] == o[2]; }
+INSTRUCTION(setp_ne_u32) { o[0] = o[1] != o[2]; }
+INSTRUCTION(mad_lo_u32) { o[0] = (uint)(o[1] * o[2] + o[3]); }
+INSTRUCTION(mad_wide_u32) { o[0] = o[1] * o[2] + o[3]; }
 INSTRUCTION(shf_l_wrap_b32) { o[0] = (o[2] << 32 | o[1]) << (o[3] & 31) >> 32; }
 INSTRUCTION(prmt_b32) {
     o[0] = 0;
@@ -80,6 +85,13 @@ INSTRUCTION(lop3_b32) {
     o[0] = 0;
     for (int i = 0; i < 8; i++) o[0] |= o[4] >> i & 1 ? (i & 4 ? a : ~a) & (i & 2 ? b : ~b) & (i & 1 ? c : ~c) : 0;
 }
+
+ACTED void load_words(ulong *o, int words) {
+    for (int i = 0; i < words; i++) o[i] = o[words] % (4 * words) ? ~0u : ((global const uint *)o[words])[i];
+}
+INSTRUCTION(ld_global_u32) { load_words(o, 1); }
+INSTRUCTION(ld_global_v2_u32) { load_words(o, 2); }
+INSTRUCTION(ld_global_v4_u32) { load_words(o, 4); }
 
 // Shuffles over a whole warp
 
@@ -110,6 +122,8 @@ INSTRUCTION(cp_async_ca_shared_global_L2_128B) { start_copy(machine, o[0], o[1],
 INSTRUCTION(cp_async_commit_group) { machine->batches++; }
 INSTRUCTION(cp_async_wait_group) { end_copies(machine, machine->batches - (int)o[0]); }
 
+INSTRUCTION(ld_shared_b32) { o[0] = o[1] % 4 ? ~0u : ((local uint *)chunk_at(machine, o[1]))[o[1] / 4 % 4]; }
+INSTRUCTION(st_shared_b32) { ((local uint *)chunk_at(machine, o[0]))[o[0] / 4 % 4] = o[0] % 4 ? ~0u : o[1]; }
 INSTRUCTION(ld_shared_v4_b32) {
     uint4 words = o[4] % 16 ? ~0u : *chunk_at(machine, o[4]);
     o[0] = words.x, o[1] = words.y, o[2] = words.z, o[3] = words.w;
@@ -191,6 +205,20 @@ APART void multiply_described(const Machine *machine, ulong *o, int sums, int it
 WGMMA(k16_f32_f16_f16, 5, OF_HALVES)
 WGMMA(k32_s32_s8_s8, 1, OF_SIGNED_BYTES)
 WGMMA(k32_s32_u8_s8, 1, OF_UNSIGNED_BYTES)
+
+// Here the left matrix is four registers, which lie in each warp as for `mma`.
+APART void multiply_held(const Machine *machine, ulong *o, int sums, local const uint8 *warp, int lane, Terms terms) {
+    for (int i = 0; i < sums; i++) {
+        if (!o[sums + 5]) o[i] = 0;
+        for (int word = 0; word < 8; word++)
+            o[i] = add_terms(o[i], ((local const uint *)(warp + lane / 4 * 4 + word % 4))[word / 4 * 2 + i / 2 % 2],
+                             described_word(machine, o[sums + 4], i / 4 * 8 + lane % 4 * 2 + i % 2, word), terms);
+    }
+}
+INSTRUCTION(wgmma_mma_async_sync_aligned_m64k256_s32_b1_b1_and_popc) {
+    const ulong *a = o + count - 6;
+    multiply_held(machine, o, count - 6, post(machine, (uint8)(a[0], a[1], a[2], a[3], 0, 0, 0, 0)), LANE, OF_BITS);
+}
 INSTRUCTION(fence_proxy_async_shared_cta) {}
 INSTRUCTION(wgmma_fence_sync_aligned) {}
 INSTRUCTION(wgmma_commit_group_sync_aligned) {}

@@ -77,6 +77,8 @@ def _statement(asm):
 def _instruction(line):
     """`a.b x, y` calls `a_b(machine, operands, 2)`, which leaves its results in the first operands."""
     opcode, _, rest = line.replace("%", "_").partition(" ")
+    if opcode.startswith("@"):
+        return f"if ({opcode[1:]}) {_instruction(rest)}"
     if opcode == ".reg":
         return f"ulong {rest.partition(' ')[2]}; "
     operands = re.findall(r"-?\w+", rest)

@@ -7,7 +7,7 @@ import pytest
 
 from decoders.attention_cases import case as attention_case
 from dualnet.ir.layout import pack_bits
-from dualnet.ops.binary import BinaryConv
+from dualnet.ops.binary import BinaryConv, BinaryConvToBits
 from dualnet.ops.integer import IntegerConv
 from dualnet_opencl.codegen import sources
 from dualnet_opencl.device import devices, hopper
@@ -28,9 +28,13 @@ def of_bytes(dtype):
     return Case(lambda b, x: b.add(op, x, *map(b.constant, constants)), [random((1, 32, 5, 5), dtype)])
 
 
-def of_bits(depth):
-    op, weights = BinaryConv(window(3, pad=1), depth, 1, 0, 1), pack_bits(random((64, depth, 3, 3), np.bool_), 1)
-    return Case(lambda b, x: b.add(op, x, b.constant(weights)), [pack_bits(random((1, depth, 5, 5), np.bool_), 1)])
+def of_bits(depth, planes=0, pad_value=0):
+    op = BinaryConv(window(3, pad=1), depth, 1, pad_value, 1)
+    constants = [pack_bits(random((64, depth, 3, 3), np.bool_), 1)]
+    if planes:
+        op, constants = BinaryConvToBits(op), [*constants, random((planes, 64), np.int32)]
+    words = pack_bits(random((1, depth, 5, 5), np.bool_), 1)
+    return Case(lambda b, x: b.add(op, x, *map(b.constant, constants)), [words])
 
 
 def in_blocks(bits, rows):
@@ -60,6 +64,12 @@ VARIANTS = [
     ("attention_mma_112x64", attending(64, ahead=0)),
     ("binary_mma_16x64", of_bits(32)),
     ("binary_mma_32x64", of_bits(256)),
+    ("binary_wgmma_320x64", of_bits(64, planes=1, pad_value=-1)),
+    ("binary_wgmma_320x64", of_bits(96, planes=2)),
+    ("binary_wgmma_192x128", of_bits(512, planes=1, pad_value=-1)),
+    ("binary_wgmma_192x128", of_bits(128, planes=2)),
+    ("binary_wgmma_256x64", of_bits(128)),
+    ("binary_wgmma_256x128", of_bits(256)),
     ("blocks_4bit_row_mma", in_blocks(4, 1)),
     ("blocks_8bit_row_mma", in_blocks(8, 1)),
     ("blocks_4bit_mma_16x32_split8", in_blocks(4, 9)),

@@ -13,6 +13,8 @@ from dualnet.ops.binary import BinaryConv, BinaryConvToBits, PackBits, PoolBits
 from dualnet.ops.decompositions import decompose
 from dualnet.ops.window import Window
 from dualnet.planning.plan import Plan
+from dualnet_opencl.device import devices
+from opencl.cases import as_a_gpu
 from passes.binary.models import Model, ops, random_chain
 
 pytestmark = pytest.mark.usefixtures("guard_regions")
@@ -153,6 +155,39 @@ def test_any_split_between_threads(case, threads):
 def test_tensor_cores(case, result, only, tensor_cores):
     """Acted warps are slow to compile, so these few cases have each width of load. A GPU also runs all those above."""
     case.check(result, backend="opencl", only=only)
+
+
+@pytest.mark.parametrize(
+    ("case", "result", "tile"),
+    [
+        (Case(64, 64, (9, 11), pad_value=-1, batch=11), 1, "320x64"),
+        (Case(40, 70, (11, 14), (2, 5), (2, 3), before=(0, 3), after=(2, 1), planes=2), 2, "320x64"),
+        (Case(512, 160, (5, 3), pad_value=-1, batch=15), 1, "192x128"),
+        (replace(CASES["odd words"], dilation=(2, 3), pad_value=1, batch=5), 2, "192x128"),
+        (Case(256, 150, (7, 7), batch=12), "planar", "256x128"),
+        (Case(17, 64, (17, 19), pad_value=-1, batch=3), "planar", "256x64"),
+        (Case(128, 70, (6, 7), batch=7), "interleaved", "256x64"),
+    ],
+)
+def test_warpgroups(case, result, tile, tensor_cores, monkeypatch):
+    """On so few units a group takes several tiles, of which the last lacks some images."""
+    as_a_gpu(monkeypatch, compute_units=2)
+    if not devices.target_of(devices.choose(None), "buffer").warpgroups:
+        pytest.skip("this card has no wgmma")
+    case.check(result, backend="opencl", only=f"binary_wgmma_{tile}")
+
+
+@pytest.mark.parametrize("features", [60, 128, 500])
+def test_packing_words_abreast(features, opencl_device, monkeypatch):
+    as_a_gpu(monkeypatch)
+    x, low = graphs.random((3, features, 7, 5)), graphs.random((2, features), seed=1)
+
+    def pack(b, x):
+        return b.add(PackBits((False, False)), x, b.constant(low), b.constant(low + 1))
+
+    got = graphs.compute(pack, x, backend="opencl", strict=True, kernels={"node": "binary_pack_tiled"})
+    bound = low[:, None, :, None, None]
+    np.testing.assert_array_equal(got, packed((bound <= x) & (x <= bound + 1)))
 
 
 @pytest.mark.parametrize("shape", [(2, 70, 5, 7), (1, 32, 40, 53), (3, 5, 1, 1), (1, 1, 3, 3)])

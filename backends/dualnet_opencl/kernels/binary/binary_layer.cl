@@ -1,4 +1,4 @@
-// What the binary convolutions share. `binary._describe_layer` sets the sizes.
+// What the binary convolutions share. `layer.describe_layer` sets the sizes.
 
 // An output pixel's window: the input position of its first tap, and where its row of `biases` starts.
 typedef struct {
@@ -20,6 +20,17 @@ INLINE Window window_of(Sizes n, int pixel) {
 INLINE uint word_at(Sizes n, int image, int y, int x) {
     return (((uint)image * n.height + y) * n.width + x) * n.pixel_words;
 }
+
+#ifdef WINDOW_Y
+// Bit i is set if row i of the window is outside the image, and bit 16 + j if its column j is. Loads may run past the
+// window, so the rows and columns beyond it count as outside.
+INLINE uint taps_outside(Sizes n, Window at) {
+    uint outside = 0xffff >> WINDOW_Y << WINDOW_Y | ~0u << (16 + WINDOW_X);
+    UNROLL for (int i = 0; i < WINDOW_Y; i++) outside |= !within(at.top + i * n.dilation_y, n.height) << i;
+    UNROLL for (int j = 0; j < WINDOW_X; j++) outside |= !within(at.left + j * n.dilation_x, n.width) << (16 + j);
+    return outside;
+}
+#endif
 
 #if !PLANES
 // The sums of four adjacent features, as far as the group has those.

@@ -10,15 +10,6 @@
 #define ROWS (2 * TILES)
 #define DEPTH (PIECE == 4 ? 2 : 1)  // products that one round of loads feeds
 
-// Bit i is set if row i of the window is outside the image, and bit 16 + j if its column j is. The last round may run
-// past the window, so the rows below it count as outside.
-INLINE uint taps_outside(Sizes n, Window at) {
-    uint outside = 0xffff >> WINDOW_Y << WINDOW_Y;
-    UNROLL for (int i = 0; i < WINDOW_Y; i++) outside |= !within(at.top + i * n.dilation_y, n.height) << i;
-    UNROLL for (int j = 0; j < WINDOW_X; j++) outside |= !within(at.left + j * n.dilation_x, n.width) << (16 + j);
-    return outside;
-}
-
 // Masking also puts the words into the registers that a product needs. After a conditional load, NVIDIA's assembler
 // moves them there again for every product.
 INLINE void load_round(PARAMETERS, uint2 words[ROWS][DEPTH], const uint *corner, const uint *outside, uint round) {

@@ -1,8 +1,29 @@
-// The NVIDIA instructions that `binary_mma` needs.
+// The NVIDIA instructions that `binary_mma` and `binary_wgmma` need.
 
 INLINE uint shift_in_sign(uint bits, int value) {
     asm("shf.l.wrap.b32 %0, %1, %0, 1;" : "+r"(bits) : "r"(value));
     return bits;
+}
+
+// Spelled out, or the compiler makes shifts and sums of it, which all queue for one pipe.
+INLINE uint times_plus(uint a, uint b, uint c) {
+    asm("mad.lo.u32 %0, %1, %2, %0;" : "+r"(c) : "r"(a), "r"(b));
+    return c;
+}
+
+// Each nibble of `choice` picks one of the eight bytes, or, with 8 added, fills a byte with that one's top bit.
+INLINE uint permuted(uint low, uint high, uint choice) {
+    asm("prmt.b32 %0, %0, %1, %2;" : "+r"(low) : "r"(high), "r"(choice));
+    return low;
+}
+
+INLINE void store_local(float value, uint to) {
+    asm volatile("st.shared.b32 [%0], %1;" ::"r"(to), "r"(as_uint(value)) : "memory");
+}
+INLINE float load_local(uint from) {
+    uint word;
+    asm volatile("ld.shared.b32 %0, [%1];" : "=r"(word) : "r"(from) : "memory");
+    return as_float(word);
 }
 
 INLINE uint from_lane(uint value, int lane) {
