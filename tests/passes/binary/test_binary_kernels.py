@@ -160,11 +160,11 @@ def test_tensor_cores(case, result, only, tensor_cores):
 @pytest.mark.parametrize(
     ("case", "result", "tile"),
     [
-        (Case(64, 64, (9, 11), pad_value=-1, batch=11), 1, "320x64"),
-        (Case(40, 70, (11, 14), (2, 5), (2, 3), before=(0, 3), after=(2, 1), planes=2), 2, "320x64"),
+        (Case(64, 64, (9, 11), pad_value=-1, batch=11), 1, "192x64"),
+        (Case(40, 70, (11, 14), (2, 5), (2, 3), before=(0, 3), after=(2, 1), planes=2), 2, "192x64"),
         (Case(512, 160, (5, 3), pad_value=-1, batch=15), 1, "192x128"),
         (replace(CASES["odd words"], dilation=(2, 3), pad_value=1, batch=5), 2, "192x128"),
-        (Case(256, 150, (7, 7), batch=12), "planar", "256x128"),
+        (Case(256, 150, (7, 7), batch=12), "planar", "256x64"),
         (Case(17, 64, (17, 19), pad_value=-1, batch=3), "planar", "256x64"),
         (Case(128, 70, (6, 7), batch=7), "interleaved", "256x64"),
     ],

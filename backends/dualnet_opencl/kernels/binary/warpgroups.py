@@ -90,8 +90,8 @@ class Tile:
         return 4 * (walk.words * (self.features + _ONES) + stages * _STAGED_FEATURES * (self.pixels + 2))
 
 
-TO_BITS = (Tile(192, 128, 6), Tile(320, 64, 3))
-TO_FLOATS = (Tile(256, 128, 3), Tile(256, 64, 6))
+TO_BITS = (Tile(192, 128, 6), Tile(192, 64, 3))
+TO_FLOATS = (Tile(256, 64, 6),)
 
 
 def tiles_for(layer: BinaryLayer) -> list[Tile]:
