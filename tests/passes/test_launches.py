@@ -90,7 +90,7 @@ def test_a_layer_norm_adds_its_residual():
 
 
 @pytest.mark.parametrize(
-    ("shape", "width", "kernel"), [((3, 150, 3, 5), 6, "excitation"), ((4, 18, 21, 19), 5, "excitation_split")]
+    ("shape", "width", "kernel"), [((3, 150, 3, 5), 6, "excitation"), ((4, 18, 61, 59), 5, "excitation_split")]
 )
 def test_squeeze_and_excite_is_one_step_and_a_prologue(shape, width, kernel):
     function, (x,), want = squeeze_and_excite(shape, width)

@@ -136,7 +136,8 @@ def test_a_tflite_layer_has_the_same_plans_for_every_length(native_backend, plan
             files.assert_matches(net.run(given), files.litert(file, given))
         built = len(plans)
         net.run({"x": random((2, 50_000, 3))})
-    assert len(plans) == built <= 7
+    assert built <= 7
+    assert len(plans) - built <= (net.device.type == "gpu")  # whose tiles follow the class of a product's rows
     assert len(single_runs) <= 4 * 3
 
 

@@ -9,11 +9,8 @@
 #endif
 
 #if NORMALIZED
-#if PTX >= 80
-#define PARTIAL_SUMS (GROUP / 32)
-#else
-#define PARTIAL_SUMS GROUP
-#endif
+#define BY_WARPS (PTX >= 80 && GROUP % 32 == 0)
+#define PARTIAL_SUMS (BY_WARPS ? GROUP / 32 : GROUP)
 
 #if STAGES_HALVES
 #define STAGED uint2
@@ -26,7 +23,7 @@
 // Each call needs its own room.
 INLINE float group_sum(float4 v, local float *room) {
     int item = get_local_id(0);
-#if PTX >= 80
+#if BY_WARPS
     float sum = warp_sum(v);
     if (item % 32 == 0) room[item / 32] = sum;
 #else
@@ -37,7 +34,7 @@ INLINE float group_sum(float4 v, local float *room) {
 #endif
     sync_group();
     float total = 0;
-    UNROLL for (int i = 0; i < (PTX >= 80 ? PARTIAL_SUMS : 8); i++) total += room[i];
+    UNROLL for (int i = 0; i < (BY_WARPS ? PARTIAL_SUMS : 8); i++) total += room[i];
     return total;
 }
 
