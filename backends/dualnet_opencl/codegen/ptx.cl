@@ -13,6 +13,9 @@ INLINE void copy_async(uint to, global const half *from, int bytes) {
 INLINE void end_copy_batch(void) { asm volatile("cp.async.commit_group;" ::: "memory"); }
 #define await_all_copies_but(batches) asm volatile("cp.async.wait_group %0;" ::"n"(batches) : "memory")
 
+// Starts to bring 128 bytes into the cache that all multiprocessors share.
+INLINE void prefetch_line(global const void *line) { asm volatile("prefetch.global.L2 [%0];" ::"l"(line)); }
+
 // Eight halves at an address in local memory.
 INLINE float8 load_local_halves(uint from) {
     uint a, b, c, d;

@@ -119,6 +119,7 @@ APART void end_copies(Machine *machine, int batches) {
 }
 INSTRUCTION(cp_async_cg_shared_global_L2_128B) { start_copy(machine, o[0], o[1], o[2], o[3]); }
 INSTRUCTION(cp_async_ca_shared_global_L2_128B) { start_copy(machine, o[0], o[1], o[2], o[3]); }
+INSTRUCTION(prefetch_global_L2) {}
 INSTRUCTION(cp_async_commit_group) { machine->batches++; }
 INSTRUCTION(cp_async_wait_group) { end_copies(machine, machine->batches - (int)o[0]); }
 

@@ -5,6 +5,7 @@ import re
 import numpy as np
 import pytest
 
+from decoders.attention_cases import GROWING
 from decoders.attention_cases import case as attention_case
 from dualnet.ir.layout import pack_bits
 from dualnet.ops.binary import BinaryConv, BinaryConvToBits
@@ -41,8 +42,8 @@ def in_blocks(bits, rows):
     return Case(Matrix(bits, depth=128, zeros="uint8").times, [random((rows, 128), np.float16)])
 
 
-def attending(depth, **features):
-    case = attention_case(70, sizes=(depth, depth), dtype="e", **features)
+def attending(depth, queries=70, **features):
+    case = attention_case(queries, sizes=(depth, depth), dtype="e", **features)
     return Case(case.build, case.x.given())
 
 
@@ -62,14 +63,15 @@ VARIANTS = [
     ("attention_mma_64x32", attending(128, mask=(70, 70))),
     ("attention_mma_64x64", attending(64, mask=(70, 70))),
     ("attention_mma_112x64", attending(64, ahead=0)),
+    ("attention_few", attending(64, 1, past=70, angles=(1, 32), **GROWING)),
     ("binary_mma_16x64", of_bits(32)),
     ("binary_mma_32x64", of_bits(256)),
-    ("binary_wgmma_320x64", of_bits(64, planes=1, pad_value=-1)),
-    ("binary_wgmma_320x64", of_bits(96, planes=2)),
+    ("binary_wgmma_192x64", of_bits(64, planes=1, pad_value=-1)),
+    ("binary_wgmma_192x64", of_bits(96, planes=2)),
     ("binary_wgmma_192x128", of_bits(512, planes=1, pad_value=-1)),
     ("binary_wgmma_192x128", of_bits(128, planes=2)),
     ("binary_wgmma_256x64", of_bits(128)),
-    ("binary_wgmma_256x128", of_bits(256)),
+    ("binary_wgmma_256x64", of_bits(256)),
     ("blocks_4bit_row_mma", in_blocks(4, 1)),
     ("blocks_8bit_row_mma", in_blocks(8, 1)),
     ("blocks_4bit_mma_16x32_split8", in_blocks(4, 9)),

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from dualnet.backend.strides import View
+from dualnet.ir.sizes import same
 from dualnet.ops.attention import UNLIMITED, Attention, Operands, outside_the_cache
 from dualnet.ops.elementwise import unfuse
 from dualnet.schedule import Task
@@ -55,7 +56,9 @@ class Problem(NamedTuple):
         op, x = self.op, self.x
         batch, groups, count, width = self.values.shape
         stored = (x.past_keys, x.past_values) if op.cache else (x.keys, x.values)
-        launch.define(DEPTH=round_up(x.queries.shape[3], 8), WIDTH=round_up(width, 4), STORED=bool(stored[0]))
+        depth = x.queries.shape[3]
+        launch.define(DEPTH=round_up(depth, 8), WIDTH=round_up(width, 4), STORED=bool(stored[0]))
+        launch.define(WHOLE_VECTORS=same((depth % 8, width % 4), (0, 0)))
         launch.define(TURNED=bool(op.pairing), NEIGHBOURS=op.pairing == "neighbours", FILL_ROWS=_FILL_ROWS)
         launch.divisors(groups=groups, queries_each=x.queries.shape[2])
         launch.read("queries", x.queries, BY_ROWS)
@@ -66,6 +69,7 @@ class Problem(NamedTuple):
             launch.read("cosines", x.cos, BY_ROWS)
             launch.read("sines", x.sin, BY_ROWS)
             launch.sizes(pairs=x.cos.shape[3])
+            launch.define(ALL_TURN=same(2 * x.cos.shape[3], round_up(depth, 8)))
         if not op.cache:
             return 0
         launch.read("new_keys", x.keys, BY_ROWS)

@@ -4,6 +4,9 @@
 //
 // Further work-groups fill the cache meanwhile. The others never read it: they have the past and the new rows.
 
+#if PTX >= 80
+#include "ptx.cl"
+#endif
 #include "reach.cl"
 #include "cache.cl"
 
@@ -47,18 +50,27 @@ KERNEL(attention_few) {
     int tile = peel(&batch, n.tiles), row = peel(&batch, n.queries_each), group = peel(&batch, n.groups);
     int part = peel(&batch, n.parts), slot = item / COLUMNS, column = item % COLUMNS;
 
+#if STORED && PTX >= 80
+    // The weights have long pushed these rows out of the device's cache, and their loads must wait for the queries.
+    int early = part * n.part_length + item;
+    if (early < n.stored) {
+        prefetch_line(keys + keys_at(batch, group, early, 0));
+        prefetch_line(values + values_at(batch, group, early, 0));
+    }
+#endif
     Span span = span_of(ARGUMENTS, batch);
+    // One loop, so that different work-items wait for the queries, the new keys and the new values at the same time.
+    for (int i = item; i < HEADS * DEPTH + CACHED * n.fresh * (DEPTH + WIDTH); i += GROUP) {
+        int k = i - HEADS * DEPTH, v = k - n.fresh * DEPTH;
+        if (k < 0) ((local float *)asking)[i] = queries_feature(ARGUMENTS, batch, HEAD(i / DEPTH), row, i % DEPTH);
+#if CACHED
+        else if (v < 0) ((local float *)fresh_keys)[k] = new_keys_feature(ARGUMENTS, batch, group, k / DEPTH, k % DEPTH);
+        else ((local float *)fresh_values)[v] = new_values_feature(ARGUMENTS, batch, group, v / WIDTH, v % WIDTH);
+#endif
+    }
     int2 reach = reach_of(n, span, row, row + 1);
     int start = max(reach.x, part * n.part_length), stop = min(reach.y, (part + 1) * n.part_length);
     int place = CACHED ? span.place : n.count;
-    for (int i = item; i < HEADS * DEPTH; i += GROUP)
-        ((local float *)asking)[i] = queries_feature(ARGUMENTS, batch, HEAD(i / DEPTH), row, i % DEPTH);
-#if CACHED
-    for (int i = item; i < n.fresh * DEPTH; i += GROUP)
-        ((local float *)fresh_keys)[i] = new_keys_feature(ARGUMENTS, batch, group, i / DEPTH, i % DEPTH);
-    for (int i = item; i < n.fresh * WIDTH; i += GROUP)
-        ((local float *)fresh_values)[i] = new_values_feature(ARGUMENTS, batch, group, i / WIDTH, i % WIDTH);
-#endif
 
     float top[HEADS], total[HEADS];
     float4 sums[HEADS];

@@ -1,14 +1,15 @@
 // Rows on their way into attention: queries and new keys are turned, and the past and the new rows fill the cache.
 
-// Defines NAME_feature(batch, head, row, column), which is 0 past the end.
-#define PLAIN_FEATURES(name, size)                                                      \
-    INLINE float name##_feature(PARAMETERS, int batch, int head, int row, int column) { \
-        return column < size ? name##_load(batch, head, row, column) : 0;               \
+// Defines NAME_feature(batch, head, row, column), which is 0 past the end. Where nothing lies there, the loads of
+// several features need not wait for each other's branches.
+#define PLAIN_FEATURES(name, size)                                                         \
+    INLINE float name##_feature(PARAMETERS, int batch, int head, int row, int column) {    \
+        return WHOLE_VECTORS || column < size ? name##_load(batch, head, row, column) : 0; \
     }
 #define TURNED_FEATURES(name)                                                                         \
     INLINE float name##_feature(PARAMETERS, int batch, int head, int row, int column) {               \
-        float own = column < n.depth ? name##_load(batch, head, row, column) : 0;                     \
-        if (column >= 2 * n.pairs) return own;                                                        \
+        float own = WHOLE_VECTORS || column < n.depth ? name##_load(batch, head, row, column) : 0;    \
+        if (!ALL_TURN && column >= 2 * n.pairs) return own;                                           \
         int member = NEIGHBOURS ? column & 1 : column >= n.pairs, apart = NEIGHBOURS ? 1 : n.pairs;   \
         int pair = NEIGHBOURS ? column >> 1 : column - member * n.pairs;                              \
         float other = name##_load(batch, head, row, member ? column - apart : column + apart);        \

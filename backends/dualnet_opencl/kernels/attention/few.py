@@ -8,7 +8,7 @@ from functools import partial
 
 from dualnet.ir.expr import F32
 from dualnet.ir.graph import Value
-from dualnet.ir.sizes import is_free
+from dualnet.ir.sizes import is_free, typical
 from dualnet.ops.attention import Attention, Operands
 from dualnet.schedule import Task
 from dualnet.support.integers import ceil_div, round_up
@@ -32,8 +32,10 @@ def variants(op: Attention, x: Operands[Value], target: Target) -> Iterator[Offe
     if width > 4 * items or local_bytes > target.local_bytes:
         return
     long = op.key_count(new, x.past_keys.shape[2] if x.past_keys else 0) > _LONGEST_WHOLE
+    has_unit_for_each = typical(x.queries.size // depth) <= target.compute_units
     for split in (long, not long):
-        yield "attention_few" + "_split" * split, partial(_emit, items, at_once, split)
+        heads_at_once = 1 if has_unit_for_each and not split else at_once
+        yield "attention_few" + "_split" * split, partial(_emit, items, heads_at_once, split)
 
 
 def _emit(items: int, at_once: int, split: bool, task: Task, target: Target) -> Iterator[Launch]:
@@ -45,6 +47,7 @@ def _emit(items: int, at_once: int, split: bool, task: Task, target: Target) -> 
     filling = p.add_inputs(launch)
     launch.define(HEADS=at_once, MOST_FRESH=_MOST_ROWS, SPLIT=split)
     launch.sizes(attending=attending, group_size=heads // groups, part_length=_PART if split else count)
+    launch.sizes(stored=p.x.past_keys.shape[2] if p.x.past_keys else count)
     launch.divisors(tiles=tiles, parts=parts)
     launch.over_groups(attending + filling, items)
     if not split:
