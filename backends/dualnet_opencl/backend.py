@@ -6,6 +6,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any, cast
 
 from dualnet.backend import Backend, Device, Executable, Kernel
+from dualnet.backend.relay import Relay
 from dualnet.ir.constant import WeightStore
 from dualnet.ir.graph import Graph, Node, Op
 from dualnet.ir.tensor import AnyArray, on_host
@@ -89,6 +90,12 @@ class OpenCL(Backend):
             from dualnet_opencl.driver.room import with_room
 
         return with_room(cast(Any, self.upload(memory)), nbytes)
+
+    def relay(self) -> Relay | None:
+        with importing:
+            from dualnet_opencl.plan.relay import ClRelay
+
+        return ClRelay(self._resources.workspaces)
 
     def close(self) -> None:
         self._resources.workspaces.clear()

@@ -9,6 +9,7 @@ from typing import ClassVar, NamedTuple, Self
 
 import numpy as np
 
+from dualnet.backend.relay import Relay
 from dualnet.backend.strides import Arrangement
 from dualnet.errors import BackendError, UnsupportedError
 from dualnet.ir.graph import Graph, Node, Op
@@ -200,6 +201,10 @@ class Backend(ABC):
     def with_room(self, memory: AnyArray, nbytes: int) -> AnyArray:
         """A copy on this device at the start of a `rooms.Room` of that size. Without rooms, `memory` itself."""
         return memory
+
+    def relay(self) -> Relay | None:
+        """A new one, if the device works while the host goes on."""
+        return None
 
     def measure_peak(self) -> tuple[float, float] | None:
         """The most FLOP and bytes a second that the device reaches, for `profile` to compare steps with."""

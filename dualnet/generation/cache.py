@@ -47,6 +47,16 @@ class Cache:
             capacity = round_up(max(min(planned, max(2 * needed, needed + _MOST_SPARE)), needed), _ROOM_STEP)
             self.rows = backend.with_room(self.rows, capacity * row_bytes)
 
+    def can_grow_to(self, count: int) -> bool:
+        """Without a new call of `make_room`."""
+        room = room_of(self.rows)
+        return room is None or count * self.rows.shape[1] * self.rows.dtype.itemsize <= room.capacity
+
+    def forget_later_rows(self) -> None:
+        """Those that steps have added in its room, but that it was never extended by."""
+        if room := room_of(self.rows):
+            self.rows = room.hold(self.rows.shape, self.rows.dtype)
+
     def extend(self, tokens: Sequence[int], rows: AnyArray) -> None:
         if len(tokens) == 1 and room_of(self.rows) and not room_of(rows):  # this model's steps copy their cache
             self._room_helps = False

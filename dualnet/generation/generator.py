@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import os
-from collections import deque
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections import abc, deque
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from contextlib import closing
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -13,14 +14,14 @@ import numpy as np
 
 from dualnet.errors import InputError
 from dualnet.generation import steps
+from dualnet.generation.ahead import write_ahead
 from dualnet.generation.cache import Cache
 from dualnet.generation.examples import example_feeds
 from dualnet.generation.folder import Folder
 from dualnet.generation.roles import BRANCH, Roles
 from dualnet.generation.sampling import Sampler
 from dualnet.generation.text import Text
-from dualnet.ir.expr import I64
-from dualnet.ir.program import RANDOM_STATE, Program, fetch
+from dualnet.ir.program import Program, fetch
 from dualnet.ir.tensor import AnyArray, on_host
 from dualnet.network import Network
 from dualnet.network.engine import Engine
@@ -113,7 +114,7 @@ class Generator:
         if all(slot.is_sure for slot in roles.slots):
             return roles
         measuring, empty = steps.measuring_program(self.network._program, roles), Cache(roles).rows
-        shapes = fetch(self.network._use(lambda engine: engine.run_program(measuring, _live(engine, [0], empty))))
+        shapes = fetch(self.network._use(_run, measuring, [0], empty))
         slots = (slot.like(tuple(shape.tolist())) for slot, shape in zip(roles.slots, shapes, strict=True))
         return replace(roles, slots=tuple(slots))
 
@@ -151,18 +152,26 @@ class Generator:
         if planned < len(prompt):
             return
         cache = self._cache_for(prompt)
-        unread = prompt[len(cache.tokens) :]
-        while unread:
+        with closing(self._tokens(cache, prompt[len(cache.tokens) :], planned, sampler)) as tokens:
+            while (token := next(tokens)) not in ends and len(cache.tokens) < planned:
+                try:
+                    yield token
+                except GeneratorExit:
+                    tokens.close()
+                    self._idle.append(cache)
+                    raise
+        self._idle.append(cache)  # now, since the reader may never ask for more
+        yield token
+
+    def _tokens(
+        self, cache: Cache, unread: list[int], planned: int, sampler: Sampler
+    ) -> abc.Generator[int, None, None]:
+        while True:
             likeliest, logits = self._read(cache, unread, planned)
-            token = int(on_host(likeliest)[0]) if sampler.is_greedy else sampler.draw(on_host(logits))
-            unread = [] if token in ends or len(cache.tokens) == planned else [token]
-            if not unread:
-                self._idle.append(cache)  # now, since the reader may never ask for more
-            try:
-                yield token
-            except GeneratorExit:
-                self._idle.extend([cache] * bool(unread))
-                raise
+            yield (token := on_host(likeliest).item() if sampler.is_greedy else sampler.draw(on_host(logits)))
+            if sampler.is_greedy:
+                token = yield from write_ahead(self.network._engine, self._step, cache, token, planned)
+            unread = [token]
 
     def _read(self, cache: Cache, tokens: list[int], planned: int) -> tuple[AnyArray, AnyArray]:
         """Add tokens to the cache, in even pieces. Returns the likeliest next one, and the logits."""
@@ -178,7 +187,7 @@ class Generator:
     def _run_step(self, cache: Cache, tokens: list[int], planned: int) -> list[Any]:
         def step(engine: Engine) -> list[Any]:
             cache.make_room(engine.backend, len(tokens), planned)
-            return engine.run_program(self._step, _live(engine, tokens, cache.rows))
+            return _run(engine, self._step, tokens, cache.rows)
 
         try:
             return self.network._use(step)
@@ -190,9 +199,8 @@ class Generator:
             raise InputError(f"{causes} ({error})") from error
 
 
-def _live(engine: Engine, tokens: Sequence[int], rows: AnyArray) -> dict[str, Any]:
-    random = {RANDOM_STATE: engine.options.random_state(rows.shape[0])} if engine.program.random else {}
-    return {steps.NEW: np.array([tokens], I64), steps.CACHE: rows, **random}
+def _run(engine: Engine, program: Program, tokens: list[int], rows: AnyArray) -> list[Any]:
+    return engine.run_program(program, steps.feeds_of(engine.options, program, tokens, rows))
 
 
 def _is_text(prompt: Any) -> bool:

@@ -10,21 +10,25 @@ from dataclasses import replace
 from functools import partial
 from itertools import accumulate
 
+import numpy as np
+
 from dualnet.errors import require
 from dualnet.generation.roles import LOGITS, TOKENS, Roles, Slot
 from dualnet.ir.expr import F32, I64
 from dualnet.ir.graph import Value
-from dualnet.ir.program import Lower, Port, Program, Statement, needed
+from dualnet.ir.program import RANDOM_STATE, Lower, Port, Program, Statement, needed
+from dualnet.ir.tensor import AnyArray
 from dualnet.ops.builder import Builder
 from dualnet.ops.movement import Transpose
 from dualnet.ops.reduction import ArgReduce
+from dualnet.options import Options
 
 NEW, CACHE = "generator.tokens", "generator.cache"
 _RESULTS = ("generator.likeliest", "generator.logits", "generator.longer_cache")
 
 
 def step_program(decoder: Program, roles: Roles) -> Program:
-    """It gives the likeliest next token, the last position's logits, and the longer cache."""
+    """It gives the likeliest next token, ready to be fed, the last position's logits, and the longer cache."""
     return _around(decoder, roles, _RESULTS, Lower(partial(_gather_results, roles)))
 
 
@@ -35,6 +39,11 @@ def measuring_program(decoder: Program, roles: Roles) -> Program:
         return tuple(b.constant(present.shape, I64) for present in presents)
 
     return _around(decoder, roles, tuple(f"{slot.present}.shape" for slot in roles.slots), Lower(shapes))
+
+
+def feeds_of(options: Options, program: Program, tokens: list[int] | AnyArray, rows: AnyArray) -> dict[str, AnyArray]:
+    random = {RANDOM_STATE: options.random_state(rows.shape[0])} if program.random else {}
+    return {NEW: np.array([tokens], I64) if isinstance(tokens, list) else tokens, CACHE: rows, **random}
 
 
 def _around(decoder: Program, roles: Roles, results: tuple[str, ...], conclude: Lower) -> Program:
@@ -75,4 +84,4 @@ def _gather_results(
     require(logits.rank in (2, 3) and logits.shape[0] == 1, f"the logits {logits} are not those of one sequence")
     last = b.narrow(logits, 1, logits.shape[1] - 1, 1) if logits.rank == 3 else logits
     last = b.reshape(b.cast(last, F32), (logits.shape[-1],))
-    return b.add(ArgReduce(0, "max"), last), last, b.concat(columns, 1)
+    return b.reshape(b.add(ArgReduce(0, "max"), last), (1, 1)), last, b.concat(columns, 1)

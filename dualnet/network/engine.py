@@ -9,11 +9,14 @@ from typing import TYPE_CHECKING, Any
 
 from dualnet.backend import Device
 from dualnet.backend.discovery import backend_class
+from dualnet.check.overflow import OverflowWatch
 from dualnet.errors import BackendError, DualnetWarning, InputError
 from dualnet.ir.program import Program, needed
-from dualnet.network.shortcut import Shortcuts
+from dualnet.network.shortcut import Route, Shortcuts
 from dualnet.options import Options
+from dualnet.planning.plan import Plan
 from dualnet.planning.runner import Runner
+from dualnet.planning.segments import Segment
 from dualnet.planning.selection import Selector
 from dualnet.support.locks import importing
 from dualnet.support.text import printable
@@ -66,11 +69,22 @@ class Engine:
     def run(self, shortcuts: Shortcuts, feeds: Any, live: Mapping[str, Any]) -> list[Any]:
         """The long way, which leaves a shortcut for the next feeds like these if it can."""
         results = self.run_program(shortcuts.program, live)
-        if shortcuts.could_serve(feeds):
-            found = self.runner.only_segment(shortcuts.program, live)
-            if found is not None and (not self._guarded or found[1].general in self.guard.trusted):
-                shortcuts.add(feeds, *found, self.guard.overflow if self._guarded else None)
+        if shortcuts.could_serve(feeds) and (found := self._trusted_plan(shortcuts.program, live)):
+            shortcuts.add(feeds, *found, self._overflow)
         return results
+
+    def route(self, program: Program, feeds: dict[str, Any]) -> Route | None:
+        """For feeds like these, if one plan gives all the results, and has passed its check."""
+        found = self._trusted_plan(program, feeds)
+        return found and Route(program, feeds, found[0], self._overflow)
+
+    def _trusted_plan(self, program: Program, live: Mapping[str, Any]) -> tuple[Segment, Plan] | None:
+        found = self.runner.only_segment(program, live)
+        return found if found and (not self._guarded or found[1].general in self.guard.trusted) else None
+
+    @property
+    def _overflow(self) -> OverflowWatch | None:
+        return self.guard.overflow if self._guarded else None
 
     def run_program(self, program: Program, live: Mapping[str, Any]) -> list[Any]:
         """Any program that is made from the network's own shares its weights, and is checked as that is."""

@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from dualnet.backend import Backend, Executable, Kernel, KernelFailure, Repetition
+from dualnet.backend.relay import Relay
 from dualnet.ir.constant import Constant
 from dualnet.ir.graph import Graph, Node, Snapshot, Type, Value
 from dualnet.ir.resolving import Resolver
@@ -121,6 +122,11 @@ class Plan:
         """Only for a plan that `is_one_stage`."""
         (stage,) = self._runnable
         return stage.executable.repeat([stage.backend.upload(memory) for memory in inputs], repetition)
+
+    def start(self, inputs: Sequence[AnyArray], relay: Relay) -> list[AnyArray] | None:
+        """Likewise."""
+        (stage,) = self._runnable
+        return relay.start(stage.executable, [stage.backend.upload(memory) for memory in inputs])
 
     def steps(self) -> Iterator[tuple[Stage, Node, Kernel]]:
         return ((stage, node, kernel) for stage in self.stages for node, kernel in stage.executable.steps)

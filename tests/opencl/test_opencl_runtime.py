@@ -116,7 +116,7 @@ def test_tensors_pass_between_networks_without_a_copy(monkeypatch, device):
 
 @pytest.mark.parametrize("size", [0, 1, (1 << 20) + 1, (3 << 20) + 5])
 def test_transfers_through_pinned_memory(monkeypatch, device, size):
-    monkeypatch.setattr(device, "_staging", [device._pinned() for _ in range(2)])
+    monkeypatch.setattr(device, "_staging", [device.pinned(4 << 20) for _ in range(2)])
     array = np.arange(2 * size, dtype=np.int32)[::-2]
     np.testing.assert_array_equal(device.upload(array).download(), array)
 

@@ -88,6 +88,8 @@ _loader.clSetKernelArg.argtypes = [_POINTER, ctypes.c_uint, ctypes.c_size_t, cty
 _loader.clReleaseKernel.argtypes = [_POINTER]
 _loader.clEnqueueNDRangeKernel.argtypes = [_POINTER, _POINTER, ctypes.c_uint, *[_POINTER] * 3, ctypes.c_uint]
 _loader.clEnqueueNDRangeKernel.argtypes += [_POINTER, _POINTER]
+_loader.clEnqueueReadBuffer.argtypes = [_POINTER, _POINTER, ctypes.c_uint, ctypes.c_size_t, ctypes.c_size_t, _POINTER]
+_loader.clEnqueueReadBuffer.argtypes += [ctypes.c_uint, _POINTER, _POINTER]
 _ENQUEUE, _FINISH, _FLUSH, _SET = (
     ctypes.cast(_loader[name], _POINTER) for name in ("clEnqueueNDRangeKernel", "clFinish", "clFlush", "clSetKernelArg")
 )
@@ -121,6 +123,16 @@ def _check(status: int, what: str) -> None:
     if status:
         codes: Any = cl.status_code
         raise BackendError(f"the OpenCL driver failed while {what}: {codes.to_string(status, '%d')}")
+
+
+def read(queue: cl.CommandQueue, buffer: cl.Buffer, target: np.ndarray) -> cl.Event:
+    """Starts to fill a dense array, which the caller keeps alive. Unlike pyopencl's, the event never waits unasked."""
+    event, address = _POINTER(), target.__array_interface__["data"][0]
+    status = _loader.clEnqueueReadBuffer(
+        queue.int_ptr, buffer.int_ptr, False, 0, target.nbytes, address, 0, None, ctypes.byref(event)
+    )
+    _check(status, "reading a result")
+    return cl.Event.from_int_ptr(event.value or 0, retain=False)
 
 
 def _release(handles: list[int]) -> None:

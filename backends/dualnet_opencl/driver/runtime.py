@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import itertools
 import math
 import os
@@ -27,7 +26,7 @@ import pyopencl as cl
 from dualnet_opencl.driver.programs import Programs
 
 _STAGING_BYTES = 4 << 20
-_MAX_SPARE_BYTES = 256 << 20
+_SMALL_BYTES, _MAX_SPARE_BYTES = 4 << 20, 256 << 20
 _runtimes: dict[Found, Runtime] = {}
 _serials = itertools.count()
 _opening = threading.Lock()
@@ -40,13 +39,18 @@ def open_runtime(found: Found) -> Runtime:
         return _runtimes[found]
 
 
-@contextlib.contextmanager
-def driver_call(what: str) -> Iterator[None]:
-    claim_driver()
-    try:
-        yield
-    except cl.Error as error:
-        raise BackendError(f"the OpenCL driver failed while {what}: {error}") from error
+class driver_call:
+    """A class, since every run passes through it, and a generator would take several times as long."""
+
+    def __init__(self, what: str) -> None:
+        self._what = what
+
+    def __enter__(self) -> None:
+        claim_driver()
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if isinstance(error, cl.Error):
+            raise BackendError(f"the OpenCL driver failed while {self._what}: {error}") from error
 
 
 class Allocation:
@@ -100,18 +104,19 @@ class Runtime:
         self.spare_bytes = 0
         self._queue = cl.CommandQueue(self.context)
         self._transferring = threading.Lock()
-        self._staging = [self._pinned() for _ in range(2 if found.target.type == "gpu" else 0)]
+        self._staging = [self.pinned(_STAGING_BYTES) for _ in range(2 if found.target.type == "gpu" else 0)]
         keep_in_children(self)
 
-    def _pinned(self) -> np.ndarray:
+    def pinned(self, nbytes: int) -> np.ndarray:
         """Host memory that the device can reach by itself, which is many times faster to copy from."""
-        buffer = cl.Buffer(self.context, cl.mem_flags.ALLOC_HOST_PTR, _STAGING_BYTES)
+        buffer = cl.Buffer(self.context, cl.mem_flags.ALLOC_HOST_PTR, nbytes)
         flags: Any = cl.map_flags.READ | cl.map_flags.WRITE
-        return cl.enqueue_map_buffer(self._queue, buffer, flags, 0, (_STAGING_BYTES,), np.dtype(np.uint8))[0]
+        return cl.enqueue_map_buffer(self._queue, buffer, flags, 0, (nbytes,), np.dtype(np.uint8))[0]
 
     def _spare_size(self, nbytes: int) -> int:
-        """Rounded up to three significant bits, so that tensors of changing shapes find spares."""
-        step = 1 << max(nbytes.bit_length() - 3, 8)
+        """Few sizes let tensors of changing shapes find spares: powers of two, then three significant bits."""
+        bits = (nbytes - 1).bit_length()
+        step = 1 << (max(bits, 12) if nbytes <= _SMALL_BYTES else bits - 3)
         return min(round_up(max(nbytes, 1), step), max(nbytes, self.target.max_buffer_bytes))
 
     def borrow(self, nbytes: int) -> Allocation:

@@ -41,6 +41,8 @@ _ALIGNMENT, _VECTOR_BYTES = 256, 16
 _MAX_ARENA_BYTES = 1 << 31
 _BRIEF_SECONDS = 0.2
 """A run that will be this quick is enqueued whole. Others go launch by launch, so that Ctrl-C can stop them."""
+_QUICK_SECONDS = 0.01
+"""Up to there, starting the next run early gains more than is lost when the last of them proves needless."""
 _Port = tuple[str, int]
 _ImageSlot = tuple[str, tuple[int, ...], int, int]
 """Storage, extent, bytes of a channel, and a number among the images that are alike."""
@@ -69,10 +71,10 @@ class _Kernels:
 
 @dataclass(eq=False)
 class _Pace:
-    """What an executable and those that `at` makes of it know together."""
+    """The last run of an executable, or of any that `at` has made of it."""
 
-    brief_bytes: float = 0
-    """Runs over fewer bytes than this should be brief."""
+    seconds: float = math.inf
+    touched_bytes: int = 0
 
 
 class ClExecutable(Executable):
@@ -127,7 +129,15 @@ class ClExecutable(Executable):
 
     @property
     def _is_brief(self) -> bool:
-        return self._touched_bytes < self._pace.brief_bytes
+        return self._ends_within(_BRIEF_SECONDS)
+
+    @property
+    def is_quick(self) -> bool:
+        return self._ends_within(_QUICK_SECONDS)
+
+    def _ends_within(self, seconds: float) -> bool:
+        """A run's time may grow with the square of its sizes, as attention's does."""
+        return self._pace.seconds * self._touched_bytes**2 < seconds * self._pace.touched_bytes**2
 
     def _plan_memory(self, uses: list[tuple[int, View]]) -> None:
         for step, view in uses:
@@ -153,18 +163,23 @@ class ClExecutable(Executable):
         return self._resources.weights.get(view.buffer.constant, "buffer", upload)
 
     def run(self, inputs: Sequence[AnyArray]) -> list[AnyArray]:
-        with driver_call("running a plan"), self._pool.seat(), self._pool.borrow() as workspace:
+        with driver_call("running a plan"), self._pool.seat(), self._pool.take() as workspace:
             kernels, outputs = self._begin(workspace, inputs)
             start = time.perf_counter()
             if self._is_brief:
-                kernels.table.run(workspace.queue)
+                kernels.table.run(workspace.queue, waits=not self._may_fail)
             else:
                 self._run_watched(workspace, workspace.queue, kernels.table, range(len(self._launches)))
-            seconds = time.perf_counter() - start  # which may grow with the square of the sizes, as attention's do
-            self._pace.brief_bytes = self._touched_bytes * math.sqrt(_BRIEF_SECONDS / max(seconds, 1e-9))
             failure = workspace.take_failure() if self._may_fail else None
+            self._pace.seconds, self._pace.touched_bytes = time.perf_counter() - start, self._touched_bytes
         self._raise(failure)
         return list(outputs)
+
+    def enqueue(self, workspace: Workspace, inputs: Sequence[AnyArray]) -> list[ClArray]:
+        """`run` without the wait, and without a look at the workspace's failure."""
+        kernels, outputs = self._begin(workspace, inputs)
+        kernels.table.run(workspace.queue, waits=False)
+        return outputs
 
     def repeat(self, inputs: Sequence[AnyArray], repetition: Repetition) -> tuple[list[AnyArray], int] | None:
         """The host enqueues turn after turn without waiting. That rules out a condition, which it must read."""
@@ -176,7 +191,7 @@ class ClExecutable(Executable):
         is_too_long = any(math.prod(shape) > MAX_ELEMENTS for shape, _ in moving.values())
         if repetition.condition is not None or strides is None or is_too_long:
             return None
-        with driver_call("running a loop"), self._pool.seat(), self._pool.borrow() as workspace:
+        with driver_call("running a loop"), self._pool.seat(), self._pool.take() as workspace:
             kernels, outputs = self._begin(workspace, inputs, types)
             table = kernels.table
             spares = {output: ClArray(self._runtime, *types[output]) for output in repetition.carried}
@@ -218,7 +233,7 @@ class ClExecutable(Executable):
 
     def profile(self, inputs: Sequence[AnyArray]) -> list[float]:
         seconds = [0.0] * len(self.steps)
-        with driver_call("profiling a plan"), self._pool.seat(), self._pool.borrow() as workspace:
+        with driver_call("profiling a plan"), self._pool.seat(), self._pool.take() as workspace:
             table, queue = self._begin(workspace, inputs)[0].table, workspace.timing_queue
             events = self._run_watched(workspace, queue, table, range(len(self._launches)))
             for step, launches in enumerate(self._launches_of):  # the gaps between a step's launches count too
@@ -228,7 +243,7 @@ class ClExecutable(Executable):
         return seconds
 
     def observe(self, inputs: Sequence[AnyArray]) -> Iterator[Observation]:
-        with driver_call("running a plan"), self._pool.borrow() as workspace:
+        with driver_call("running a plan"), self._pool.take() as workspace:
             kernels, outputs = self._begin(workspace, inputs)
             ports = {"input": inputs, "output": outputs}
 

@@ -7,7 +7,7 @@ import itertools
 import threading
 import time
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -15,18 +15,19 @@ import pyopencl as cl
 
 from dualnet.errors import BackendError
 from dualnet.support.locks import cached_property
+from dualnet_opencl.driver import native
 from dualnet_opencl.driver.forks import keep_in_children
 from dualnet_opencl.driver.runtime import Allocation, Runtime
 
 MAX_WORKSPACES = 4
-_NO_FAILURE = np.iinfo(np.int32).max
+NO_FAILURE = np.iinfo(np.int32).max
 _interrupted: list[tuple[cl.Event, object]] = []
 """The memory of runs that were given up, which must stay as it is until the device has finished with it."""
 
 
 class Workspace:
-    def __init__(self, runtime: Runtime) -> None:
-        self._runtime = runtime
+    def __init__(self, runtime: Runtime, pool: WorkspacePool) -> None:
+        self._runtime, self._pool = runtime, weakref.ref(pool)
         self.queue = cl.CommandQueue(runtime.context)
         self.arenas: list[Allocation] = []
         self.kernels: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
@@ -37,6 +38,15 @@ class Workspace:
         """The events of `abandon`, held here so that a forked child keeps them too."""
         keep_in_children(self)
 
+    def __enter__(self) -> Workspace:
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        if kind is None and (pool := self._pool()):
+            pool.give_back(self)
+        elif kind is not GeneratorExit:  # which comes between steps, with nothing in flight
+            self.abandon()
+
     @cached_property
     def timing_queue(self) -> cl.CommandQueue:
         return cl.CommandQueue(self._runtime.context, properties=cl.command_queue_properties.PROFILING_ENABLE)
@@ -45,14 +55,20 @@ class Workspace:
     def failure(self) -> cl.Buffer:
         """Holds the number of the first launch that has failed a check."""
         flags = cl.mem_flags.READ_WRITE | cl.mem_flags.COPY_HOST_PTR
-        return cl.Buffer(self._runtime.context, flags, hostbuf=np.array([_NO_FAILURE], np.int32))
+        return cl.Buffer(self._runtime.context, flags, hostbuf=np.array([NO_FAILURE], np.int32))
+
+    @cached_property
+    def mailboxes(self) -> list[tuple[np.ndarray, np.ndarray]]:
+        """For each of two runs, pinned memory for the failure and for one more number."""
+        return [(row[:4].view(np.int32), row[8:]) for row in self._runtime.pinned(32).reshape(2, 16)]
 
     def take_failure(self) -> int | None:
-        word = np.empty(1, np.int32)
-        cl.enqueue_copy(self.queue, word, self.failure)
-        if word[0] == _NO_FAILURE:
+        """Waits for the queue. Enqueued behind the launches, the read costs no second round trip to the device."""
+        word = self.mailboxes[0][0]
+        native.read(self.queue, self.failure, word).wait()
+        if word[0] == NO_FAILURE:
             return None
-        cl.enqueue_copy(self.queue, self.failure, np.array([_NO_FAILURE], np.int32))
+        cl.enqueue_copy(self.queue, self.failure, np.array([NO_FAILURE], np.int32))
         return int(word[0])
 
     def reserve(self, sizes: Sequence[int]) -> None:
@@ -94,22 +110,17 @@ class WorkspacePool:
         self._in_turn = itertools.cycle(self._seats)
 
     def seat(self) -> threading.Lock:
-        """Hold it around `borrow`, unless the workspace is kept while the caller runs other things."""
+        """Hold it around `take`, unless the workspace is kept while the caller runs other things."""
         return next((seat for seat in self._seats if not seat.locked()), None) or next(self._in_turn)
 
-    @contextlib.contextmanager
-    def borrow(self) -> Iterator[Workspace]:
+    def take(self) -> Workspace:
+        """A `with` block on it gives it back."""
         try:
-            workspace = self._idle.pop()
+            return self._idle.pop()
         except IndexError:
-            workspace = Workspace(self._runtime)
-        try:
-            yield workspace
-        except GeneratorExit:
-            raise  # between steps, with nothing in flight
-        except BaseException:
-            workspace.abandon()
-            raise
+            return Workspace(self._runtime, self)
+
+    def give_back(self, workspace: Workspace) -> None:
         workspace.tensors = None
         if len(self._idle) < MAX_WORKSPACES:
             self._idle.append(workspace)
