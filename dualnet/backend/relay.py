@@ -6,8 +6,6 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-import numpy as np
-
 from dualnet.ir.tensor import AnyArray
 
 if TYPE_CHECKING:
@@ -15,14 +13,14 @@ if TYPE_CHECKING:
 
 
 class Relay(ABC):
-    """For one thread at a time, with up to two unfinished runs. The first output of each must be one number."""
+    """For one thread at a time, with up to two unfinished runs. The first output of each must be one int64."""
 
     @abstractmethod
     def start(self, executable: Executable, inputs: Sequence[AnyArray]) -> list[AnyArray] | None:
         """The outputs, which until `finish` only a later `start` may read. None if the executable should `run`."""
 
     @abstractmethod
-    def finish(self) -> np.ndarray | None:
+    def finish(self) -> int | None:
         """Wait for the oldest run, and return its first output. None if `run` would have raised an error."""
 
     @abstractmethod

@@ -55,9 +55,11 @@ def grow_outputs(
     allocate: Callable[[Shape, np.dtype], Any],
 ) -> list[Any]:
     """A run's outputs. Those of `growing_outputs` start with their input's very memory, if that has the room."""
-    rooms = {output: room for output, index in growing.items() if (room := room_of(inputs[index])) is not None}
-    grown = {output: room.grow(inputs[growing[output]], types[output][0]) for output, room in rooms.items()}
-    return [allocate(*kind) if (array := grown.get(number)) is None else array for number, kind in enumerate(types)]
+    outputs = []
+    for number, (shape, dtype) in enumerate(types):
+        room = room_of(past := inputs[growing[number]]) if number in growing else None
+        outputs.append(allocate(shape, dtype) if room is None or (grown := room.grow(past, shape)) is None else grown)
+    return outputs
 
 
 def growing_outputs(graph: Graph, tasks: Sequence[Task]) -> dict[int, int]:

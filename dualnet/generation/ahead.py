@@ -36,7 +36,7 @@ def write_ahead(engine: Engine, step: Program, cache: Cache, token: int, planned
                 if (likeliest := relay.finish()) is None or engine.retired or steps.are_suspect(plan, outputs):
                     break
                 cache.extend([token], outputs[2])
-                yield (token := int(likeliest[0]))
+                yield (token := likeliest)
         finally:
             cache.forget_later_rows()
             relay.close()

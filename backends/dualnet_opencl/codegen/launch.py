@@ -11,7 +11,7 @@ from functools import lru_cache
 
 import numpy as np
 
-from dualnet.backend.strides import View, coalesce
+from dualnet.backend.strides import Buffer, View, coalesce
 from dualnet.errors import DualnetError, UnsupportedError
 from dualnet.ir.expr import F16, F32
 from dualnet.ir.sizes import Formula, deferred, first_seen, is_free, same, whole
@@ -73,6 +73,7 @@ class Launch:
         self._body, self._stable_alignment = body, stable_alignment
         self._defines: list[str] = []
         self._parameters: list[tuple[str, str]] = []
+        self._memories: dict[tuple[str, Buffer], str] = {}
         self._functions: list[str] = []
         self._fields: list[str] = []
         self._words: list[int] = []
@@ -102,11 +103,13 @@ class Launch:
     def pointer(self, name: str, view: View, writes: bool = False) -> None:
         """`NAME` points at the view's first element. It is a macro, so avoid names such as `x`."""
         kind = f"global {'' if writes else 'const '}{stored_type(view.dtype)} *"
-        self._parameters.append((kind, f"{name}_memory"))
-        self._defines.append(f"#define {name} ({name}_memory + n.{name}_offset)\n")
+        # Each argument adds to the host's time for a launch, so views of one buffer share theirs.
+        if (memory := self._memories.setdefault((kind, view.buffer), f"{name}_memory")) == f"{name}_memory":
+            self._parameters.append((kind, memory))
+            self.views.append(view)
+        self._defines.append(f"#define {name} ({memory} + n.{name}_offset)\n")
         self.offsets.append((len(self._words), view))
         self._field("uint", f"{name}_offset", 0)
-        self.views.append(view)
 
     def read(self, name: str, view: View, groups: Groups, lanes: int = 1) -> None:
         """`NAME_load(i0, i1, ...)` gives an element, with halves as floats. The kernel keeps coordinates in range.

@@ -125,14 +125,24 @@ def _check(status: int, what: str) -> None:
         raise BackendError(f"the OpenCL driver failed while {what}: {codes.to_string(status, '%d')}")
 
 
-def read(queue: cl.CommandQueue, buffer: cl.Buffer, target: np.ndarray) -> cl.Event:
-    """Starts to fill a dense array, which the caller keeps alive. Unlike pyopencl's, the event never waits unasked."""
-    event, address = _POINTER(), target.__array_interface__["data"][0]
-    status = _loader.clEnqueueReadBuffer(
-        queue.int_ptr, buffer.int_ptr, False, 0, target.nbytes, address, 0, None, ctypes.byref(event)
-    )
-    _check(status, "reading a result")
-    return cl.Event.from_int_ptr(event.value or 0, retain=False)
+class Mailbox:
+    """Pinned memory for one number, which a queue reads in its turn. Its owner keeps it alive until then."""
+
+    def __init__(self, memory: np.ndarray) -> None:
+        self._memory, self._address = memory, memory.ctypes.data
+
+    def order(self, queue: cl.CommandQueue, buffer: cl.Buffer, nbytes: int, event: Any = None) -> None:
+        status = _loader.clEnqueueReadBuffer(
+            queue.int_ptr, buffer.int_ptr, False, 0, nbytes, self._address, 0, None, event
+        )
+        _check(status, "reading a result")
+
+    def order_with_event(self, queue: cl.CommandQueue, buffer: cl.Buffer, nbytes: int) -> cl.Event:
+        self.order(queue, buffer, nbytes, ctypes.byref(event := _POINTER()))
+        return cl.Event.from_int_ptr(event.value or 0, retain=False)
+
+    def number(self, nbytes: int) -> int:
+        return int.from_bytes(ctypes.string_at(self._address, nbytes), sys.byteorder, signed=True)
 
 
 def _release(handles: list[int]) -> None:

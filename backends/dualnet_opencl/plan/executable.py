@@ -44,6 +44,7 @@ _BRIEF_SECONDS = 0.2
 _QUICK_SECONDS = 0.01
 """Up to there, starting the next run early gains more than is lost when the last of them proves needless."""
 _Port = tuple[str, int]
+"""An input, an output or an arena, and its index: memory that may differ from one run to the next."""
 _ImageSlot = tuple[str, tuple[int, ...], int, int]
 """Storage, extent, bytes of a channel, and a number among the images that are alike."""
 
@@ -66,7 +67,7 @@ class _Kernels:
     table: LaunchTable
     images: dict[_ImageSlot, Any]
     serials: dict[_Port, int] = field(default_factory=dict)
-    """Of the allocations that its inputs and outputs are set to."""
+    """Of the allocations that its ports are set to."""
 
 
 @dataclass(eq=False)
@@ -96,12 +97,12 @@ class ClExecutable(Executable):
                 self._launches_of.append(range(len(self._step_of), len(self._launches)))
                 self._step_of += [step] * len(built)
         arguments = [(i, k, view) for i, launch in enumerate(self._launches) for k, view in enumerate(launch.views)]
+        self._plan_memory([(self._step_of[i], view) for i, _, view in arguments])
         self._ports: dict[_Port, list[tuple[int, int]]] = {}
         for number, index, view in arguments:
-            if view.buffer.role in ("input", "output"):
+            if view.buffer.role != "constant" and view.storage == "buffer":
                 self._ports.setdefault((view.buffer.role, view.buffer.index), []).append((number, index))
         self._may_fail = any(launch.error is not None for launch in self._launches)
-        self._plan_memory([(self._step_of[i], view) for i, _, view in arguments])
         with driver_call("preparing a plan"):
             self._runtime.programs.get(list(resources.foresight.launches(self._tasks)))
             self._weights = {view.buffer: self._upload(view) for _, _, view in arguments if view.buffer.constant}
@@ -201,8 +202,8 @@ class ClExecutable(Executable):
                 if turn:
                     for output, index in repetition.carried.items():
                         outputs[output], spares[output] = spares[output], outputs[output]
-                        self._set_port(kernels, ("input", index), spares[output])
-                        self._set_port(kernels, ("output", output), outputs[output])
+                        self._set_port(kernels, ("input", index), spares[output].allocation)
+                        self._set_port(kernels, ("output", output), outputs[output].allocation)
                     table.set_sizes(self._words + turn * strides)
                 waits = turn + 1 in (patience, turns)  # now and then, for Ctrl-C to be heard
                 table.run(workspace.queue, waits)
@@ -223,9 +224,7 @@ class ClExecutable(Executable):
                     return None
         return np.concatenate(strides)
 
-    def _set_port(self, kernels: _Kernels, port: _Port, array: AnyArray) -> None:
-        """A decoder's cache stays where it is, and all its layers take it."""
-        allocation = cast(ClArray, array).allocation
+    def _set_port(self, kernels: _Kernels, port: _Port, allocation: Allocation) -> None:
         if kernels.serials.pop(port, None) != allocation.serial:
             for launch, argument in self._ports.get(port, ()):
                 kernels.table.set_memory(launch, argument, allocation.buffer)
@@ -270,17 +269,19 @@ class ClExecutable(Executable):
         allocate = partial(ClArray, self._runtime)
         outputs = grow_outputs({} if types else self._growing, inputs, types or self._output_types, allocate)
         workspace.tensors = (inputs, outputs)
-        for role, index in self._ports:
-            self._set_port(kernels, (role, index), (inputs if role == "input" else outputs)[index])
+        arrays: dict[str, Any] = {"input": inputs, "output": outputs}
+        for port in self._ports:
+            role, index = port
+            self._set_port(kernels, port, arrays[role][index].allocation if role in arrays else workspace.arenas[index])
         return kernels, outputs
 
     def _bind(self, workspace: Workspace) -> _Kernels:
-        """Every argument but the sizes and the plan's inputs and outputs is set here, once."""
+        """Every argument but the sizes and the ports is set here, once."""
         table = _launch_table(self._programs, self._launches)
         images = {slot: create_image(self._runtime.context, *slot[:3]) for slot in set(self._image_slots.values())}
         for number, launch in enumerate(self._launches):
             for index, view in enumerate(launch.views):
-                if view.buffer.role in ("arena", "constant"):
+                if view.buffer.role == "constant" or view.storage != "buffer":
                     table.set_memory(number, index, self._memory(view.buffer, workspace, images))
             if launch.error is not None:
                 table.set_memory(number, len(launch.views), workspace.failure)

@@ -7,13 +7,12 @@ from collections import deque
 from collections.abc import Sequence
 from typing import NamedTuple
 
-import numpy as np
 import pyopencl as cl
 
 from dualnet.backend import Executable
 from dualnet.backend.relay import Relay
 from dualnet.ir.tensor import AnyArray
-from dualnet_opencl.driver import native
+from dualnet_opencl.driver.native import Mailbox
 from dualnet_opencl.driver.runtime import driver_call
 from dualnet_opencl.plan.executable import ClExecutable
 from dualnet_opencl.plan.workspace import NO_FAILURE, WorkspacePool
@@ -21,8 +20,8 @@ from dualnet_opencl.plan.workspace import NO_FAILURE, WorkspacePool
 
 class _Run(NamedTuple):
     end: cl.Event
-    failure: np.ndarray
-    first_output: np.ndarray
+    failure: Mailbox
+    first_output: Mailbox
     kept: object
     """The executable and the tensors, whose memory must not be used again yet."""
 
@@ -39,21 +38,20 @@ class ClRelay(Relay):
     def start(self, executable: Executable, inputs: Sequence[AnyArray]) -> list[AnyArray] | None:
         if not isinstance(executable, ClExecutable) or not executable.is_quick:
             return None
-        workspace, (failure, room) = self._workspace, next(self._mailboxes)
+        workspace, failure, first = self._workspace, next(self._mailboxes), next(self._mailboxes)
         with driver_call("running a plan"):
             outputs = executable.enqueue(workspace, inputs)
-            first = room.view(outputs[0].dtype)[:1]
-            native.read(workspace.queue, workspace.failure, failure)
-            end = native.read(workspace.queue, outputs[0].allocation.buffer, first)
+            failure.order(workspace.queue, workspace.failure, 4)
+            end = first.order_with_event(workspace.queue, outputs[0].allocation.buffer, 8)
             self._runs.append(_Run(end, failure, first, (executable, workspace.tensors)))
             workspace.queue.flush()
         return list(outputs)
 
-    def finish(self) -> np.ndarray | None:
+    def finish(self) -> int | None:
         with driver_call("running a plan"):
             self._runs[0].end.wait()
         run = self._runs.popleft()
-        return run.first_output.copy() if run.failure[0] == NO_FAILURE else None
+        return run.first_output.number(8) if run.failure.number(4) == NO_FAILURE else None
 
     def close(self) -> None:
         with driver_call("running a plan"), self._workspace as workspace:

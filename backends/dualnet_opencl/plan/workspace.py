@@ -15,8 +15,8 @@ import pyopencl as cl
 
 from dualnet.errors import BackendError
 from dualnet.support.locks import cached_property
-from dualnet_opencl.driver import native
 from dualnet_opencl.driver.forks import keep_in_children
+from dualnet_opencl.driver.native import Mailbox
 from dualnet_opencl.driver.runtime import Allocation, Runtime
 
 MAX_WORKSPACES = 4
@@ -31,7 +31,7 @@ class Workspace:
         self.queue = cl.CommandQueue(runtime.context)
         self.arenas: list[Allocation] = []
         self.kernels: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
-        """Each plan's kernel objects, bound to these arenas."""
+        """Each plan's kernel objects."""
         self.tensors: object = None
         """The inputs and outputs of the run in progress."""
         self._markers: list[cl.Event] = []
@@ -58,26 +58,26 @@ class Workspace:
         return cl.Buffer(self._runtime.context, flags, hostbuf=np.array([NO_FAILURE], np.int32))
 
     @cached_property
-    def mailboxes(self) -> list[tuple[np.ndarray, np.ndarray]]:
-        """For each of two runs, pinned memory for the failure and for one more number."""
-        return [(row[:4].view(np.int32), row[8:]) for row in self._runtime.pinned(32).reshape(2, 16)]
+    def mailboxes(self) -> list[Mailbox]:
+        """Two for each of a relay's runs."""
+        return [Mailbox(row) for row in self._runtime.pinned(32).reshape(4, 8)]
 
     def take_failure(self) -> int | None:
         """Waits for the queue. Enqueued behind the launches, the read costs no second round trip to the device."""
-        word = self.mailboxes[0][0]
-        native.read(self.queue, self.failure, word).wait()
-        if word[0] == NO_FAILURE:
+        mailbox = self.mailboxes[0]
+        mailbox.order(self.queue, self.failure, 4)
+        self.queue.finish()
+        if (launch := mailbox.number(4)) == NO_FAILURE:
             return None
         cl.enqueue_copy(self.queue, self.failure, np.array([NO_FAILURE], np.int32))
-        return int(word[0])
+        return launch
 
     def reserve(self, sizes: Sequence[int]) -> None:
-        """Arenas only grow, and then by at least a quarter, since every plan must be bound again."""
+        """Arenas only grow, and then by at least a quarter, since allocating takes longer than a small run."""
         for index, size in enumerate(sizes):
             if index == len(self.arenas):
                 self.arenas.append(Allocation(self._runtime, size))
             elif (held := self.arenas[index].nbytes) < size:
-                self.kernels.clear()
                 del self.arenas[index:]
                 roomy = min(held + held // 4, self._runtime.target.max_buffer_bytes)
                 self.arenas.append(Allocation(self._runtime, max(size, roomy)))
@@ -111,7 +111,10 @@ class WorkspacePool:
 
     def seat(self) -> threading.Lock:
         """Hold it around `take`, unless the workspace is kept while the caller runs other things."""
-        return next((seat for seat in self._seats if not seat.locked()), None) or next(self._in_turn)
+        for seat in self._seats:
+            if not seat.locked():
+                return seat
+        return next(self._in_turn)
 
     def take(self) -> Workspace:
         """A `with` block on it gives it back."""
