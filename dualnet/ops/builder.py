@@ -11,7 +11,7 @@ import numpy as np
 
 from dualnet.errors import ModelError, blaming, describe_shape
 from dualnet.ir.constant import Constant
-from dualnet.ir.expr import F16, F32, Term, call, compute_dtype, convert, trace
+from dualnet.ir.expr import F16, F32, I64, Term, call, compute_dtype, convert, trace
 from dualnet.ir.graph import Node, Op, Type, Value, evaluate, infer, make_node
 from dualnet.ir.sizes import Formula, Symbolic, deferred, first_seen, is_free, pinned, same, whole
 from dualnet.limits import Limits
@@ -281,7 +281,13 @@ class Builder:
 
     def reduce(self, x: Value, mode: str, axes: Iterable[int], keep_axes: bool = True) -> Value:
         chosen = {normalize_axis(axis, x.rank) for axis in axes}
-        result = self.along_axes(x, chosen, lambda axis: Reduce(axis, mode)) if chosen else x
+        repeated = x.node.inputs[0] if x.node and isinstance(x.op, Broadcast) else x
+        if mode == "sum" and x.dtype == I64 and repeated.table is not None and same(repeated.size, 1):
+            count = self.constant(math.prod(x.shape[axis] for axis in chosen), I64)  # so a mask of ones gives a size
+            kept = [1 if axis in chosen else size for axis, size in enumerate(x.shape)]
+            result = self.broadcast(self.map("mul", repeated, count), kept)
+        else:
+            result = self.along_axes(x, chosen, lambda axis: Reduce(axis, mode)) if chosen else x
         if keep_axes:
             return result
         return self.reshape(result, [size for axis, size in enumerate(x.shape) if axis not in chosen])

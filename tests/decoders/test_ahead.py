@@ -69,15 +69,16 @@ def test_streams_in_turns_and_a_cache_that_moves(writer, monkeypatch):
     assert list(in_turns) == list(zip(recorded("long"), recorded("short"), strict=True))
 
 
-def test_an_error_comes_at_its_own_token(started):
-    """A bare file tells its context only by its tables, beyond which a kernel fails."""
+@pytest.mark.parametrize("style", ["genai", "standard"])
+def test_an_error_comes_at_its_own_token(style, started):
+    """A bare file tells its context only by its tables. There the one's plan ends, and the other's kernel fails."""
     prompt, written = np.arange(llama.CONTEXT - 6), []
-    want = dn.Generator(llama.model("genai"), backend="cpu").generate(prompt, 7)
-    with dn.Generator(llama.model("genai"), backend="opencl", crosscheck="off") as opened:
+    want = dn.Generator(llama.model(style), backend="cpu").generate(prompt, 7)
+    with dn.Generator(llama.model(style), backend="opencl", crosscheck="off") as opened:
         with pytest.raises(InputError, match="161 tokens may be more than the model's context holds"):
             for token in opened.stream(prompt, 20):
                 written.append(token)
-        assert written == want and len(started) >= 7
+        assert written == want and len(started) >= (5 if style == "genai" else 7)
         assert opened.generate(prompt, 7) == want
 
 

@@ -112,6 +112,14 @@ def test_only_the_last_logits_are_computed(bits, monkeypatch):
     assert {step.output.size for _, step, _ in steps if llama.WORDS in step.output.shape} == {llama.WORDS}
 
 
+def test_no_step_works_out_positions(writer, monkeypatch):
+    """They follow from the cache's length."""
+    steps, run = [], Performer.run_plan
+    monkeypatch.setattr(Performer, "run_plan", lambda *given: (steps.extend(given[1].steps()), run(*given))[1])
+    assert writer.generate(LONG, 3) == recorded("long")[:3]
+    assert {step.op.label for _, step, _ in steps if step.output.dtype.kind == "i"} == {"ArgReduce"}
+
+
 def test_a_cache_that_would_evict_grows_with_the_others():
     models = llama.model("genai"), llama.model("genai")
     for evicts, model in enumerate(models):

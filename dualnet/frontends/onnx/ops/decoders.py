@@ -22,8 +22,9 @@ from dualnet.frontends.ops.axes import cut
 from dualnet.frontends.ops.counting import counting
 from dualnet.ir.expr import I64, Term, call, where
 from dualnet.ir.graph import Value
+from dualnet.ir.sizes import same
 from dualnet.ops.attention import UNLIMITED, Attention, Operands
-from dualnet.ops.builder import Builder
+from dualnet.ops.builder import Builder, is_small
 
 
 def _counted_from(b: Builder, first: Value, count: int) -> Value:
@@ -84,14 +85,16 @@ def group_query_attention(
     total = read_int(b, total_length)
     require(total >= new, f"its total length is {total}, which is less than the {new} new tokens")
     spans = b.map(_span, b.constant([[True, False]]), b.reshape(last_positions, (batch, 1)), b.constant(new, I64))
+    is_unpadded = _all_end_at(b, last_positions, total - 1)
 
     if do_rotary:
         require(cos and sin, "do_rotary needs tables of cosines and sines")
         assert cos and sin
-        if positions and total == new:
-            positions = _counted_from(b, b.narrow(b.reshape(positions, (positions.size,)), 0, 0, 1), new)
-        positions = b.reshape(positions, (-1, new)) if positions else _counted_from(b, b.narrow(spans, 1, 0, 1), new)
-        cos, sin = b.gather(cos, positions, 0), b.gather(sin, positions, 0)
+        if is_unpadded and not positions and total <= min(cos.shape[0], sin.shape[0]):
+            cos, sin = (b.unsqueeze(b.narrow(table, 0, total - new, new), 0) for table in (cos, sin))
+        else:
+            positions = _positions(b, positions, spans, new, total)
+            cos, sin = b.gather(cos, positions, 0), b.gather(sin, positions, 0)
         q, k = rotate(b, q, cos, sin, rotary_interleaved), rotate(b, k, cos, sin, rotary_interleaved)
 
     past = [past_k or b.narrow(k, 2, 0, 0), past_v or b.narrow(v, 2, 0, 0)]
@@ -107,9 +110,23 @@ def group_query_attention(
     if bias and cache == "fixed":
         require_rank(bias, 4, 4)
         bias = b.pad(bias, (0, 0, 0, 0), (0, 0, 0, past[0].shape[2] - bias.shape[3]))
-    operands = Operands(q, k, v, *past)._replace(spans=spans, mask=bias)
+    operands = Operands(q, k, v, *past)._replace(spans=None if is_unpadded and cache != "fixed" else spans, mask=bias)
     y, *present = attend(b, replace(kind, cache=cache), operands)[0]
     return join_heads(b, y), *present
+
+
+def _all_end_at(b: Builder, last_positions: Value, last: int) -> bool:
+    """Whether that is known before a run, as it is under a `Generator`. Then no step need work out the positions."""
+    is_known = is_small(last_positions) and (last_positions.constant or last_positions.table is not None)
+    return bool(is_known) and all(same(position, last) for position in b.elements(last_positions))
+
+
+def _positions(b: Builder, given: Value | None, spans: Value, new: int, total: int) -> Value:
+    if given is None:
+        return _counted_from(b, b.narrow(spans, 1, 0, 1), new)
+    if total == new:
+        given = _counted_from(b, b.narrow(b.reshape(given, (given.size,)), 0, 0, 1), new)
+    return b.reshape(given, (-1, new))
 
 
 def _attend_in_window(b: Builder, kind: Attention, x: Operands[Value]) -> tuple[Value, ...]:
