@@ -5,6 +5,7 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from numbers import Integral
 from typing import ClassVar, NamedTuple, Self
 
 import numpy as np
@@ -36,10 +37,14 @@ class Device:
     """The problem is a failure, such as a driver that crashed, and not a mere absence. `auto` warns of those."""
 
     def answers_to(self, wanted: object) -> bool:
-        """Whether the `device` option allows it: None, this entry, its number, or part of its name in any case."""
+        """Whether the `device` option allows it: None, this entry, its number, its type, or part of its name."""
+        if isinstance(wanted, Device):
+            return (wanted.backend, wanted.index, wanted.name) == (self.backend, self.index, self.name)
+        if wanted in ("cpu", "gpu", "accelerator"):
+            return wanted == self.type
         if isinstance(wanted, str):
             return int(wanted) == self.index if wanted.isdecimal() else wanted.lower() in self.name.lower()
-        return wanted in (None, self.index, self)
+        return wanted is None or (isinstance(wanted, Integral) and wanted == self.index)
 
 
 class Refusal(UnsupportedError):

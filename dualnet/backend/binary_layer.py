@@ -140,11 +140,6 @@ class BinaryLayer:
         return Border(first, last, tuple(map(tuple, ((at < 0) | (at >= self.image[axis])).tolist())))
 
 
-def no_share(filters: np.ndarray) -> np.ndarray:
-    """For a kernel that counts the bits that differ: a sum is the number of its terms less twice that count."""
-    return np.zeros(filters.shape[:2], np.int64)
-
-
 def key_ranges(low: Constant, high: Constant) -> Constant:
     """The bounds of `PackBits` as int32 (planes, shift or limit, features rounded up to whole words).
 

@@ -4,6 +4,7 @@ import gc
 
 import numpy as np
 import pytest
+from onnx import numpy_helper
 
 from dualnet.ir.constant import Constant
 from dualnet.planning import runner
@@ -62,6 +63,15 @@ def test_plans_are_reused_and_old_ones_are_freed(plans):
         gc.collect()
         assert len(plans) == 3 * MAX_PLANS - 1
         assert sum(plan() is not None for plan in plans) <= MAX_PLANS + 16  # the hot path keeps a few
+
+
+def test_the_sum_of_a_repeated_integer_follows_the_sizes(backend):
+    fill = numpy_helper.from_array(ints(3))
+    nodes = [node("Shape", "x", "s"), node("ConstantOfShape", "s", "c", value=fill), node("ReduceSum", "c,axes", "y")]
+    with load(model(nodes, {"x": random((4, 5, 2))}, "y", {"axes": ints(1, 2)}), backend) as net:
+        for shape in [(4, 5, 2), (7, 3, 2), (1, 1, 2), (2, 0, 2)]:
+            want = np.full(shape, 3).sum((1, 2), keepdims=True)
+            np.testing.assert_array_equal(net.run({"x": random(shape)})["y"], want, strict=True)
 
 
 def test_a_fed_shape_is_followed(backend, plans):

@@ -5,7 +5,6 @@ from __future__ import annotations
 import os
 from dataclasses import dataclass, replace
 from functools import cache
-from numbers import Integral
 from typing import Any
 
 from dualnet.backend import Device
@@ -111,7 +110,7 @@ def best_first(devices: list[Device]) -> list[Device]:
 def choose(wanted: Any) -> Found:
     """`wanted` is None, a `Device`, its index, its type, or part of its name."""
     found, failures = _listing()
-    matching = [one for one in found if _matches(one, wanted)]
+    matching = [x for x in found if Device("opencl", x.name, x.target.type, index=x.index).answers_to(wanted)]
     if found and not matching:
         listing = ", ".join(f"{one.index} ({one.name})" for one in found)
         raise InputError(f"there is no OpenCL device {wanted!r}; the devices are {listing}")
@@ -121,14 +120,3 @@ def choose(wanted: Any) -> Found:
     reasons = [f"{device.name}: {device.problem}" for device in map(describe, matching)]
     reasons += [f"{device.driver}: {device.problem}".removeprefix(": ") for device in failures]
     raise BackendError(f"no OpenCL device can be used: {'; '.join(reasons)}")
-
-
-def _matches(found: Found, wanted: Any) -> bool:
-    if isinstance(wanted, Device):
-        return (wanted.backend, wanted.index, wanted.name) == ("opencl", found.index, found.name)
-    if isinstance(wanted, str) and wanted.isdecimal():
-        return int(wanted) == found.index
-    if isinstance(wanted, str):
-        by_type = wanted in ("cpu", "gpu", "accelerator")
-        return wanted == found.target.type if by_type else wanted.lower() in found.name.lower()
-    return wanted is None or (isinstance(wanted, Integral) and wanted == found.index)

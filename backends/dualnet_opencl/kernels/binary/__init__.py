@@ -10,7 +10,7 @@ from functools import partial
 import numpy as np
 
 from dualnet.backend import Refusal
-from dualnet.backend.binary_layer import PACKED, BinaryLayer, key_ranges, no_share
+from dualnet.backend.binary_layer import PACKED, BinaryLayer, key_ranges
 from dualnet.ir.graph import Node
 from dualnet.ir.layout import WORD_BITS
 from dualnet.ops.binary import U32, BinaryConv, BinaryConvToBits, PackBits, PoolBits, no_sign, word_count
@@ -21,7 +21,14 @@ from dualnet_opencl.codegen.launch import Launch
 from dualnet_opencl.codegen.tensors import PIXELS, packed, placement
 from dualnet_opencl.device.target import Target
 from dualnet_opencl.kernels.binary import warpgroups
-from dualnet_opencl.kernels.binary.layer import describe_layer, feature_lanes, less_own_bits, pixel_count, uploaded
+from dualnet_opencl.kernels.binary.layer import (
+    describe_layer,
+    feature_lanes,
+    less_own_bits,
+    no_share,
+    pixel_count,
+    uploaded,
+)
 from dualnet_opencl.kernels.registry import Variant, family
 from dualnet_opencl.kernels.windows import describe_window, over_pixels
 

@@ -35,6 +35,11 @@ def describe_layer(launch: Launch, task: Task, layer: BinaryLayer, biases: Const
     launch.divisors(out_height=output.shape[2], out_width=output.shape[3])
 
 
+def no_share(filters: np.ndarray) -> np.ndarray:
+    """For a kernel that counts the bits that differ: a sum is the number of its terms less twice that count."""
+    return np.zeros(filters.shape[:2], np.int64)
+
+
 def less_own_bits(filters: np.ndarray) -> np.ndarray:
     """The weights' share of a sum, for a kernel that counts common bits."""
     return -2 * np.bitwise_count(filters).sum((2, 3), np.int64)
