@@ -37,10 +37,10 @@ def install():
     build = Programs._build
 
     def build_quickly(self, key, name):
-        parts, options = key
         if "PoCL" in self._device.platform.version:
             with contextlib.suppress(BackendError):  # a macro may put together a name that the text does not show
-                return build(self, ((header_for("".join(parts)), *parts), (*options, f"-D{_GUARD}")), name)
+                source = (header_for("".join(key.source)), *key.source)
+                return build(self, key._replace(source=source, options=(*key.options, f"-D{_GUARD}")), name)
         return build(self, key, name)
 
     if HEADER.exists():

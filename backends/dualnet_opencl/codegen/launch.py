@@ -66,7 +66,8 @@ class Launch:
         """
         self.name, self.target = name, target
         self.views: list[View] = []
-        self.build_options: list[str] = []
+        self.registers = 0
+        """How many a work-item may take. Left alone, NVIDIA's assembler saves them, and waits for each load."""
         self.error: DualnetError | Formula | None = None
         self.has_prologue = False
         self.group_size, self.group_count = target.group, 0

@@ -20,7 +20,12 @@ from dualnet_opencl.device import hopper
 from dualnet_opencl.device.target import Target
 
 _MAX_IN_MEMORY = 2048
-_Key = tuple[tuple[str, ...], tuple[str, ...]]
+
+
+class _Key(NamedTuple):
+    source: tuple[str, ...]
+    options: tuple[str, ...]
+    registers: int
 
 
 class Program(NamedTuple):
@@ -37,7 +42,7 @@ class Programs:
         self._options = ("-cl-std=CL1.2", "-w", *["-cl-fp32-correctly-rounded-divide-sqrt"] * target.exact_division)
         device = self._device
         self._identity = (device.platform.version, device.name, device.version, device.driver_version, hopper.REVISION)
-        self._edits_ptx = target.ptx >= 90
+        self._ptx = target.ptx
         # PoCL keeps a cache of its own, and compiles a program a second time when it is asked for the binary.
         self.uses_disk = "PoCL" not in device.platform.version
         self._threads = min(os.cpu_count() or 1, 16) if target.type == "gpu" else 1
@@ -49,7 +54,7 @@ class Programs:
 
     def get(self, launches: Sequence[Launch]) -> list[Program | BackendError]:
         """Each launch's program, or why it does not build. Other threads build, so that this one hears Ctrl-C."""
-        keys = [(launch.source(), (*self._options, *launch.build_options)) for launch in launches]
+        keys = [_Key(launch.source(), self._options, launch.registers) for launch in launches]
         names = {key: launch.name for key, launch in zip(keys, launches, strict=True)}
         found: dict[_Key, Any] = {key: self._recall(key) for key in names}
         builds = [partial(self._provide, key, name) for key, name in names.items() if found[key] is None]
@@ -78,8 +83,8 @@ class Programs:
         return key, program
 
     def _build(self, key: _Key, name: str) -> Any:
-        source, options = "".join(key[0]), " ".join(key[1]).encode()
-        digest = cache.digest(self._identity, options, source)
+        source, options = "".join(key.source), " ".join(key.options).encode()
+        digest = cache.digest(self._identity, options, source, key.registers)
         # pyopencl's public class adds a second cache, and warns whenever a compiler has anything to say.
         raw_program: Any = cl._cl._Program
         if self.uses_disk and (binary := cache.load("opencl", digest)) is not None:
@@ -92,7 +97,7 @@ class Programs:
         program = raw_program(self._context, source)
         try:
             program._build(options)
-            if self._edits_ptx and (edited := _edited(_binary(program), source)):
+            if self._ptx >= 80 and (edited := _edited(_binary(program), self._ptx, key.registers)):
                 program = raw_program(self._context, [self._device], [edited])
                 program._build(options)
         except cl.Error as error:
@@ -108,8 +113,10 @@ def _largest_group(program: Any, name: str, device: Any) -> int:
     return int(cl.Kernel(program, name).get_work_group_info(cl.kernel_work_group_info.WORK_GROUP_SIZE, device))
 
 
-def _edited(ptx: bytes, source: str) -> bytes | None:
-    edited = hopper.shield_negations(hopper.activate(ptx) if hopper.MARK in source else ptx)
+def _edited(ptx: bytes, capability: int, registers: int) -> bytes | None:
+    edited = hopper.allow_registers(ptx, registers)
+    if capability >= 90:
+        edited = hopper.shield_negations(hopper.activate(edited) if hopper.MARK.encode() in ptx else edited)
     return None if edited == ptx else edited
 
 

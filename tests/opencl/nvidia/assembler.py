@@ -14,8 +14,6 @@ from opencl.nvidia import clang
 
 GENERATIONS = ("sm_80", "sm_86", "sm_89", "sm_90a", "sm_100", "sm_120")
 _LIBRARY = Path("/usr/lib/clc/nvptx64--nvidiacl.bc")
-_REGISTERS = 1 << 16
-"""Of a multiprocessor, which must hold a whole group."""
 _SPARE_BYTES = 16
 """So much may spill, for the few registers by which the compilers differ."""
 
@@ -41,10 +39,10 @@ def assemble(ptx, generation, launch):
     text = re.sub(r"\.version .*\n\.target sm_\d+", f".version 9.0\n.target {generation.rstrip('a')}", ptx).encode()
     text = hopper.activate(text) if hopper.MARK in ptx else text
     text = hopper.shield_negations(text)
-    asked = [int(option.partition("=")[2]) for option in launch.build_options if "maxrregcount" in option]
-    registers = min(255, _REGISTERS // launch.group_size // 8 * 8, *asked)
+    group = b".reqntid %d, 1, 1\n" % launch.group_size  # which the driver's compiler writes, and clang does not
+    text = hopper.allow_registers(re.sub(rb"\.entry [^{]*", rb"\g<0>" + group, text), launch.registers)
     ptxas = metadata.distribution("nvidia-cuda-nvcc").locate_file("nvidia/cu13/bin/ptxas")
-    options = [f"--gpu-name={generation}", f"--maxrregcount={registers}", "--verbose", "--output-file", os.devnull]
+    options = [f"--gpu-name={generation}", "--verbose", "--output-file", os.devnull]
     done = subprocess.run([ptxas, *options, "-"], input=text.decode(), capture_output=True, text=True)
     report = f"{launch.name} for {generation}: {done.stderr[:3000]}"
     assert done.returncode == 0, report

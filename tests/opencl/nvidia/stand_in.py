@@ -28,7 +28,6 @@ def install(monkeypatch):
     source = Launch.source
 
     def acted(launch):
-        launch.build_options.clear()  # they are NVIDIA's own
         return (translate("".join(source(launch))),)
 
     monkeypatch.setattr(Launch, "source", acted)

@@ -122,6 +122,13 @@ def test_no_kernel_with_inline_ptx_is_left_out():
 )
 def test_a_planted_fault_is_found(right, wrong, complaint):
     launch = launch_of("conv_mma_64x64x64_t128", CASES["conv"])
-    launch.build_options += ["-cl-nv-maxrregcount=32"] * (not wrong)
+    launch.registers = 0 if wrong else 32
     with pytest.raises(AssertionError, match=complaint):
         assemble(to_ptx("".join(launch.source()).replace(right, wrong)), "sm_80", launch)
+
+
+@pytest.mark.parametrize(("group", "registers", "groups"), [(256, 64, 4), (128, 128, 4), (1024, 128, 1)])
+def test_a_budget_of_registers_becomes_a_count_of_groups(group, registers, groups):
+    ptx = b".entry k()\n.reqntid %d, 1, 1\n{ret;}" % group
+    assert hopper.allow_registers(ptx, 0) == ptx
+    assert hopper.allow_registers(ptx, registers) == ptx.replace(b"{", b".minnctapersm %d\n{" % groups)

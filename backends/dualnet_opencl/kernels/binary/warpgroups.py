@@ -25,7 +25,6 @@ from dualnet_opencl.kernels.binary.layer import describe_layer, feature_lanes, l
 
 _LOCAL_BYTES = 227 << 10
 """So few that the sums of any layer whose weights fit need no more than 16 bits, as `_in_pairs` requires."""
-_REGISTERS = 1 << 16
 _STEP_WORDS = 8
 """What one `wgmma` takes of a window."""
 _ONES = 16
@@ -119,7 +118,6 @@ def emit(tile: Tile, task: Task, target: Target) -> Iterator[Launch]:
     stages = not to_bits and feature_lanes(output) == 1
 
     launch = Launch("binary_wgmma", target, _multiply(tile.features + _ONES))
-    launch.build_options.append(f"-cl-nv-maxrregcount={min(_REGISTERS // threads // 8 * 8, 255)}")
     launch.define(HOPPER=f'"{hopper.MARK}"', LOCAL_BYTES=tile.local_bytes(walk, stages), PANEL=tile.features)
     launch.define(PIECE=walk.piece, ROW_WORDS=walk.row_words, BURSTS=walk.bursts, ROUNDS=walk.burst_rounds)
     launch.define(TAP_WORDS=layer.tap_words, WINDOW_Y=window.size[0], WINDOW_X=window.size[1])

@@ -112,6 +112,7 @@ def _by_rows(on_tensor_cores: bool, task: Task, target: Target, around: Surround
     op, panels = _op(task.node), ceil_div(extent.columns, PANEL)
     launch.define(TENSOR_CORES=on_tensor_cores, WHOLE_WORDS=op.depth * op.bits % 32 == 0)
     describe_row(launch, product, around, 4, 4)
+    launch.registers = 128
     launch.divisors(rows=extent.rows)
     staged_bytes = (2 if on_tensor_cores else 4) * op.depth if around.norm else 0
     yield launch.over_groups(panels * extent.rows, row_group(target, panels, op.row_bytes // 2, staged_bytes))

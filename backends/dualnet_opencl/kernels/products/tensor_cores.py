@@ -72,7 +72,7 @@ class HopperTile(Tile):
         launch = Launch("product_wgmma", target, _multiply_slabs(self.n, codes))
         launch.define(HOPPER=f'"{hopper.MARK}"', LOCAL_BYTES=self.local_bytes, OVERLAP=self.overlap)
         if self.threads >= 256 and self.n <= 128:
-            launch.build_options.append("-cl-nv-maxrregcount=128")  # so that 512 threads fit on a multiprocessor
+            launch.registers = 128  # so that 512 threads fit on a multiprocessor
         return launch
 
 

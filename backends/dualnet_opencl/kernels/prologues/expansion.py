@@ -94,6 +94,7 @@ def _emit(task: Task, target: Target) -> Iterator[Launch]:
     (down, tile_height), (across, tile_width) = (_tiles(size, side) for size in positions)
 
     launch = Launch("expand_depthwise", target)
+    launch.registers = 64
     launch.define(VECTORS=_FEATURES // 4, ROOM=_room(x.shape[1]), PATCH=_patch(window, side), ROUNDS=op.rounds)
     launch.define(WINDOW_Y=window.size[0], WINDOW_X=window.size[1])
     launch.read("input", x, PIXELS, 8)

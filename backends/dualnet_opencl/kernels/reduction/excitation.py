@@ -76,8 +76,7 @@ def _emit(splits: bool, task: Task, target: Target) -> Iterator[Launch]:
 
     def start(source: View, whole: bool) -> Launch:
         launch = Launch("excitation", target)
-        if target.ptx:
-            launch.build_options.append("-cl-nv-maxrregcount=64")  # or the group would not fit on a multiprocessor
+        launch.registers = 64
         launch.define(WHOLE=whole, ROOM=_room(inputs[1]))
         launch.read("input", source, _PIXELS, 4)
         for name, size in (("features", features), ("width", width), ("columns", columns)):
