@@ -73,9 +73,14 @@ class Target:
         return self.triple.startswith(("aarch64", "arm64"))
 
     @property
+    def is_xeon(self) -> bool:
+        """Its cores lie far apart on a mesh, and two threads share each one's decoder."""
+        return self.vector_bytes == 64 and not self.cpu.startswith("znver")
+
+    @property
     def streamed_bytes(self) -> float:
-        """Roughly how many bytes a cycle one core gets from beyond its own caches. On a mesh of Xeons, few."""
-        return 3 if self.vector_bytes == 64 and not self.cpu.startswith("znver") else 6
+        """Roughly how many bytes a cycle one core gets from beyond its own caches."""
+        return 3 if self.is_xeon else 6
 
     def lanes(self, dtype: np.dtype) -> int:
         return self.vector_bytes // dtype.itemsize

@@ -283,6 +283,9 @@ def split_product(
         units = panels * spans  # where they are few, cut the rows too, so that all threads get equal shares
         uneven = jobs > 1 and units < 4 * machine.threads
         row_blocks = machine.threads // math.gcd(units, machine.threads) if uneven else 1
+        is_tall = tiles >= 16 and weight_bytes <= machine.l2_bytes // 2
+        if machine.target.is_xeon and is_tall and jobs > 1 and units >= 2 * machine.threads >= 8:
+            row_blocks, panels_outside = 2, False  # weights are fetched ahead, but rows come late from other cores
     else:
         panels_outside = False
         if weight_bytes <= machine.l2_bytes // 2 or panels < machine.threads:

@@ -149,7 +149,8 @@ def strip(
     vector_bytes, row_bytes = tile.lanes * computed.itemsize, tile.width * stored.itemsize
     zero = e.constant(0, computed, tile.lanes)
     lone = tile.rows == 1  # a lone row would wait for each sum in turn, so it keeps several
-    unroll = _UNROLL if lone or e.target.registers == 16 else 1  # a large tile's loop is long enough as it is
+    is_long_enough = e.target.registers > 16 and not lone and not e.target.is_xeon  # to hide its own counting
+    unroll = 1 if is_long_enough else _UNROLL
     sums = [[e.variable(zero) for _ in range(tile.vectors)] for _ in range(unroll if lone else tile.rows)]
     fetches = max(2, tile.vectors * vector_bytes // CACHE_LINE) if unroll > 1 else 1
     fetches = fetches if streamed is None else ceil_div(unroll * row_bytes, CACHE_LINE)
