@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
 from typing import Any, cast
+from weakref import WeakSet
 
 from dualnet.backend import Backend, Device, Executable, Kernel
 from dualnet.backend.relay import Relay
@@ -38,6 +39,7 @@ class OpenCL(Backend):
             from dualnet_opencl.plan.workspace import WorkspacePool
 
         self.runtime = open_runtime(found)
+        self._relays: WeakSet[Relay] = WeakSet()
         self._resources = Resources(
             runtime=self.runtime,
             target=self.target,
@@ -92,10 +94,15 @@ class OpenCL(Backend):
         return with_room(cast(Any, self.upload(memory)), nbytes)
 
     def relay(self) -> Relay | None:
+        """Each holds a workspace for as long as its stream waits to be read, so there are only a few."""
         with importing:
             from dualnet_opencl.plan.relay import ClRelay
+            from dualnet_opencl.plan.workspace import MAX_WORKSPACES
 
-        return ClRelay(self._resources.workspaces)
+        if len(self._relays) >= MAX_WORKSPACES:
+            return None
+        self._relays.add(relay := ClRelay(self._resources.workspaces))
+        return relay
 
     def close(self) -> None:
         self._resources.workspaces.clear()

@@ -14,6 +14,7 @@ from dualnet.errors import BackendError, InputError
 from dualnet.generation import cache
 from dualnet_opencl.plan import executable
 from dualnet_opencl.plan.relay import ClRelay
+from dualnet_opencl.plan.workspace import MAX_WORKSPACES
 
 LONG, SHORT = PROMPTS["long"], PROMPTS["short"]
 pytestmark = pytest.mark.usefixtures("opencl_device")
@@ -93,6 +94,16 @@ def test_an_ordinary_run_takes_over_from_a_start_that_fails(writer, monkeypatch)
 
     monkeypatch.setattr(executable.ClExecutable, "enqueue", failing)
     assert writer.generate(LONG, 12) == recorded("long")[:12] and next(calls) > 5
+
+
+def test_streams_that_wait_hold_only_a_few_workspaces(writer, started):
+    streams = [writer.stream(SHORT, 40) for _ in range(MAX_WORKSPACES + 3)]
+    assert [list(itertools.islice(stream, 6)) for stream in streams] == [recorded("short")[:6]] * len(streams)
+    assert len(writer.network._engine.backend._relays) == MAX_WORKSPACES
+    for stream in streams:
+        stream.close()
+    started.clear()
+    assert writer.generate(SHORT, 10) == recorded("short")[:10] and len(started) >= 7
 
 
 def test_closing_ends_a_stream(folder_of):

@@ -12,6 +12,7 @@ import pyopencl as cl
 from dualnet.backend import Executable
 from dualnet.backend.relay import Relay
 from dualnet.ir.tensor import AnyArray
+from dualnet_opencl.driver.forks import keep_in_children
 from dualnet_opencl.driver.native import Mailbox
 from dualnet_opencl.driver.runtime import driver_call
 from dualnet_opencl.plan.executable import ClExecutable
@@ -34,6 +35,7 @@ class ClRelay(Relay):
         with driver_call("preparing a run"):
             self._workspace = pool.take()
             self._mailboxes = itertools.cycle(self._workspace.mailboxes)
+        keep_in_children(self)
 
     def start(self, executable: Executable, inputs: Sequence[AnyArray]) -> list[AnyArray] | None:
         if not isinstance(executable, ClExecutable) or not executable.is_quick:
