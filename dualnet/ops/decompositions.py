@@ -98,8 +98,8 @@ def _plane_by_plane(op: Conv, b: Builder, x: Value, weights: Value) -> Value:
     stacked = b.transpose(b.concat(planes, 2), (0, 3, 1, 2, *(axis + 1 for axis in rest)))
     result = b.add(
         Conv(window.along(*range(1, window.rank)), op.groups),
-        b.reshape(stacked, (batch * depth, -1, *x.shape[3:])),
-        b.reshape(weights, (weights.shape[0], -1, *weights.shape[3:])),
+        b.reshape(stacked, (batch * depth, x.shape[1] * len(planes), *x.shape[3:])),
+        b.reshape(weights, (weights.shape[0], weights.shape[1] * len(planes), *weights.shape[3:])),
     )
     return b.transpose(b.reshape(result, (batch, depth, *result.shape[1:])), (0, 2, 1, *rest))
 
@@ -110,7 +110,8 @@ def _conv_transpose(op: ConvTranspose, b: Builder, x: Value, weights: Value) -> 
     if weights.constant and weights.constant.is_finite():
         return by_phases(op, b, x, weights)
     (batch, _, *image), (features, depth, *taps) = x.shape, weights.shape
-    rows = b.reshape(b.transpose(weights, (0, *range(2, weights.rank), 1)), (op.groups, -1, depth))
+    turned = b.transpose(weights, (0, *range(2, weights.rank), 1))
+    rows = b.reshape(turned, (op.groups, features // op.groups * math.prod(taps), depth))
     products = b.matmul(rows, b.reshape(x, (batch, op.groups, depth, math.prod(image))))
     return overlap_add(b, b.reshape(products, (batch, features, *taps, *image)), op.window, op.size)
 

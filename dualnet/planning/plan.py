@@ -180,7 +180,7 @@ def are_too_many(count: int, latest: Plan) -> bool:
 def _run(
     graph: Graph, stages: Sequence[Stage], inputs: Sequence[AnyArray], run_stage: StageRunner | None = None
 ) -> list[AnyArray]:
-    if len(stages) == 1 and run_stage is None:
+    if stages and stages[0].graph is graph and run_stage is None:  # any other stage has its own order of inputs
         stage = stages[0]
         return stage.executable.run([stage.backend.upload(memory) for memory in inputs])
     memories = dict(zip(graph.inputs, inputs, strict=True))

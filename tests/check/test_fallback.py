@@ -15,9 +15,11 @@ import pytest
 import dualnet as dn
 from check.doubles import chain, gain_network, normal
 from dualnet.network import engine
+from dualnet.ops.determinant import Determinant
 from dualnet_opencl import OpenCL
 from dualnet_opencl.codegen import sources
 from dualnet_opencl.device import devices, isolation
+from graphs import compute, random
 
 
 @pytest.fixture(autouse=True)
@@ -161,3 +163,13 @@ def test_nodes_that_opencl_cannot_run_move_together_and_say_why():
 def test_strict_turns_a_move_into_an_error():
     with pytest.raises(dn.DualnetError, match=r"'halve_relu'.*strict=True.*no OpenCL body"):
         dn.Network(two_branches()[0], backend="opencl", strict=True)
+
+
+def test_a_plan_that_falls_back_whole_gives_each_node_its_own_input(native_backend):
+    def determinants(b, unused, x, y):
+        return b.add(Determinant(), y), b.add(Determinant(), x)
+
+    arrays = [random((2, 3, 3), seed=seed) for seed in range(3)]
+    for function, given in [(determinants, arrays), (lambda b, x, y: determinants(b, None, x, y), arrays[1:])]:
+        got = compute(function, *given, outputs=2, backend=native_backend)
+        np.testing.assert_allclose(got, np.linalg.det(np.float64(arrays[:0:-1])), atol=1e-5)

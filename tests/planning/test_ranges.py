@@ -79,6 +79,11 @@ def test_node_cases(backend, share):
             raise
 
 
+@pytest.mark.parametrize("name", ["test_convtranspose_group_2", "test_matmulinteger"])
+def test_node_cases_whose_inner_sizes_reach_zero(name, native_backend):
+    check_series(*case_series(next(case for case in node_cases.all_cases() if case.name == name)), native_backend)
+
+
 def tflite_series(file):
     file = copy.deepcopy(file)
     table = file.main.table
