@@ -74,6 +74,20 @@ def test_the_sum_of_a_repeated_integer_follows_the_sizes(backend):
             np.testing.assert_array_equal(net.run({"x": random(shape)})["y"], want, strict=True)
 
 
+def test_a_size_that_each_layer_uses_twice_is_planned_at_once(native_backend):
+    """There are 2^40 ways from the last layer's length back to the input's."""
+    nodes, constants = [], {"zero": ints(0), "end": ints(1 << 62), "two": ints(2), "three": ints(3), "w": W[:9]}
+    for layer in range(40):
+        nodes += [node("Slice", f"x{layer},zero,end,zero,{step}", f"{step}{layer}") for step in ("two", "three")]
+        nodes.append(node("Concat", f"two{layer},w,three{layer}", f"x{layer + 1}", axis=0))
+    with load(model(nodes, {"x0": W}, "x40", constants), native_backend) as net:
+        for length in (100, 123):
+            x = want = random((length, 24))
+            for _ in range(40):
+                want = np.concatenate([want[::2], W[:9], want[::3]])
+            assert_close(net.run({"x0": x})["x40"], want)
+
+
 def test_a_fed_shape_is_followed(backend, plans):
     proto, _ = single("Reshape", W, ints(0, 0), fed=2)
     with load(proto, backend) as net:

@@ -84,27 +84,33 @@ def _extreme(function: Callable[..., int], sizes: tuple[int, ...]) -> int:
 def typical(nest: T) -> T:
     """As in a made-up request of middling sizes. A choice that rests on it does not depend on which request came first,
     and so neither does the last bit of a result. It is for counts and strides, so what is free comes out positive."""
-    return nests.replaced(nest, Symbolic, _typical)
+    return _typical_nest({}, nest)
 
 
-def _typical(symbolic: Symbolic) -> Any:
+def _typical_nest(known: dict[int, Any], nest: T) -> T:
+    """`known` holds each formula's value, since in a chain of layers the ways that lead to one double with each."""
+    return nests.replaced(nest, Symbolic, functools.partial(_typical, known))
+
+
+def _typical(known: dict[int, Any], symbolic: Symbolic) -> Any:
     scope = symbolic.scope
     normal = scope.normal(symbolic)
     if isinstance(normal, Size):
         terms = normal.terms.items()
-        value = sum(c * math.prod(_typical_formula(scope.formulas[n]) for n in monomial) for monomial, c in terms)
+        value = sum(c * math.prod(_typical_formula(known, scope.formulas[n]) for n in factors) for factors, c in terms)
         return abs(value) or 1  # a difference of two sizes is still a count
-    return _typical_formula(normal) if isinstance(normal, Formula) else normal
+    return _typical_formula(known, normal) if isinstance(normal, Formula) else normal
 
 
-def _typical_formula(formula: Formula) -> Any:
-    value: Any = formula.typical
-    if formula.function is not None and not formula.settled:
-        with contextlib.suppress(Exception):  # it reads fed values, or has no meaning at these sizes
-            value = formula.function(*typical(formula.arguments))
-    if type(formula.hint) is int:
-        return int(min(max(value, formula.bounds[0]), formula.bounds[1]))
-    return value
+def _typical_formula(known: dict[int, Any], formula: Formula) -> Any:
+    if formula.number not in known:
+        value: Any = formula.typical
+        if formula.function is not None and not formula.settled:
+            with contextlib.suppress(Exception):  # it reads fed values, or has no meaning at these sizes
+                value = formula.function(*_typical_nest(known, formula.arguments))
+        is_count = type(formula.hint) is int
+        known[formula.number] = int(min(max(value, formula.bounds[0]), formula.bounds[1])) if is_count else value
+    return known[formula.number]
 
 
 def deferred(function: Function) -> Function:

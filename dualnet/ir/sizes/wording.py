@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Mapping, Sequence
+from functools import cache
 from typing import Any
 
 from dualnet.errors import describe_shape
@@ -12,6 +13,8 @@ from dualnet.ir.sizes.numbers import Size
 from dualnet.ir.sizes.scope import Scope
 
 _MOST_LISTED = 4
+_LONGEST_FORMULA = 120
+"""A longer one gets a letter. Spelled out, its text could double with each layer."""
 _HUGE = 1 << 24
 """Bounds beyond this come from memory limits and 32-bit indices, and are left out."""
 
@@ -20,12 +23,15 @@ def describe_range(scope: Scope, shapes: Mapping[str, tuple[int, ...]]) -> str:
     """Such as `ids: a x b where a >= 2, 2 <= b <= 512`."""
     letters: dict[int, str] = {}
 
+    @cache
     def name(number: int) -> str:
-        formula = scope.formulas[number]
+        formula, text = scope.formulas[number], ""
         if formula.function is operator.floordiv and not formula.settled:
-            return "({}//{})".format(*(spell(x, bracketed=True) for x in formula.arguments))
+            text = "({}//{})".format(*(spell(x, bracketed=True) for x in formula.arguments))
         if formula.function in (min, max):
-            return f"{formula.function.__name__}({', '.join(map(spell, formula.arguments))})"
+            text = f"{formula.function.__name__}({', '.join(map(spell, formula.arguments))})"
+        if 0 < len(text) <= _LONGEST_FORMULA:
+            return text
         if (
             formula.function is None
             and isinstance(heir := scope.normal(formula), Size)
