@@ -242,3 +242,13 @@ def test_a_small_depthwise_layer_shares_out_the_rows_of_a_tall_window(monkeypatc
     as_a_gpu(monkeypatch)
     case = conv((2, channels, 9, 7), channels, geometry, groups=channels, residual=True)
     assert "depthwise_rows_2" in [step.kernel for step in check(case, precision=precision).steps]
+
+
+def test_the_variance_of_a_constant_is_zero():
+    """NVIDIA's compiler would merge the square of the mean into the difference, unrounded."""
+
+    def deviation(b, mean, mean_square):
+        return b.map("sqrt", b.map("sub", mean_square, b.map("mul", mean, mean)))
+
+    mean = random((64,))
+    np.testing.assert_array_equal(compute(deviation, mean, mean * mean, backend="opencl"), 0)
