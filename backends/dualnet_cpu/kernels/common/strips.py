@@ -188,21 +188,22 @@ def strip(
 
     def multiply(table: Vec, start: Vec, stop: Vec, height: int) -> None:
         starts = [a + e.load(table + 8 * row) for row in range(height)]
-        whole = stop - ((stop - start) & (unroll - 1))
-        chains = [sums[index : index + 1] for index in range(unroll)] if lone else [sums] * unroll
+        step = 1 if e.target.is_xeon and height < tile.rows else unroll  # a ragged end is not worth the compile time
+        whole, own_fetches = stop - ((stop - start) & (step - 1)), ceil_div(fetches * step, unroll)
+        chains = [sums[index : index + 1] for index in range(unroll)] if lone else [sums] * step
         in_quarters = lone and streamed is not None
         if in_quarters:
             add_quarters(starts, start // unroll, whole // unroll)
-        for term in () if in_quarters else e.range(start, whole, unroll):
-            for index in range(fetches):
+        for term in () if in_quarters else e.range(start, whole, step):
+            for index in range(own_fetches):
                 e.prefetch(fetched.value + fetch_step * index)
-            fetched.value += fetch_step * fetches
+            fetched.value += fetch_step * own_fetches
             hidden = e.opaque(term)
-            for line in range(0, unroll * height * dtype.itemsize * form.private, CACHE_LINE):
+            for line in range(0, step * height * dtype.itemsize * form.private, CACHE_LINE):
                 e.prefetch(starts[0] + (next_a - a) + hidden * (height * dtype.itemsize) + line)
             for index, totals in enumerate(chains):
                 add_term(starts, term + index, hidden + index, totals)
-        for term in e.range(whole, stop) if unroll > 1 else ():
+        for term in e.range(whole, stop) if step > 1 else ():
             add_term(starts, term, e.opaque(term), sums)
         for first, second, third, fourth in zip(*sums, strict=True) if lone else ():
             first.value = (first.value + second.value) + (third.value + fourth.value)
