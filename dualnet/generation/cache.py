@@ -22,6 +22,7 @@ class Cache:
     def __init__(self, roles: Roles) -> None:
         self.tokens: list[int] = []
         self.rows: AnyArray = np.empty((0, roles.features), roles.dtype)
+        self._row_bytes = roles.features * roles.dtype.itemsize
         self._room_helps = True
 
     def shared_with(self, prompt: Sequence[int]) -> int:
@@ -41,16 +42,15 @@ class Cache:
 
     def make_room(self, backend: Backend, new: int, planned: int) -> None:
         """For so many more rows now, and within reason for the count that the sequence is `planned` to reach."""
-        needed, row_bytes = len(self.tokens) + new, self.rows.shape[1] * self.rows.dtype.itemsize
-        room = room_of(self.rows)
-        if self.tokens and self._room_helps and (room is None or room.capacity < needed * row_bytes):
+        needed = len(self.tokens) + new
+        if self.tokens and self._room_helps and not (room_of(self.rows) and self.can_grow_to(needed)):
             capacity = round_up(max(min(planned, max(2 * needed, needed + _MOST_SPARE)), needed), _ROOM_STEP)
-            self.rows = backend.with_room(self.rows, capacity * row_bytes)
+            self.rows = backend.with_room(self.rows, capacity * self._row_bytes)
 
     def can_grow_to(self, count: int) -> bool:
         """Without a new call of `make_room`."""
         room = room_of(self.rows)
-        return room is None or count * self.rows.shape[1] * self.rows.dtype.itemsize <= room.capacity
+        return room is None or count * self._row_bytes <= room.capacity
 
     def forget_later_rows(self) -> None:
         """Those that steps have added in its room, but that it was never extended by."""

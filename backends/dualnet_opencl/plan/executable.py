@@ -116,8 +116,7 @@ class ClExecutable(Executable):
         keep_in_children(self)
 
     def at(self, binding: Binding) -> Executable:
-        bound = object.__new__(ClExecutable)  # a new shape should cost microseconds, and `copy` takes several
-        bound.__dict__ = self.__dict__.copy()
+        bound = self.__copy__()
         bound._set_sizes(binding)
         return bound
 
