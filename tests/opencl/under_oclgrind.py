@@ -1,4 +1,7 @@
-"""Runs the kernels for `test_oclgrind.py`, inside the simulator: `oclgrind python under_oclgrind.py WHAT`."""
+"""Runs the kernels for `test_oclgrind.py`, inside the simulator: `oclgrind python under_oclgrind.py WHAT`.
+
+WHAT may also be `any_series` or `any_series_as_a_gpu`, followed by the arguments of `planning/series.py`.
+"""
 
 import sys
 
@@ -13,6 +16,7 @@ from dualnet_opencl.plan import executable
 from graphs import random
 from opencl.cases import CASES, Case, as_a_gpu, check, conv, dense, offered, window
 from passes.merged_steps import gated_row, inverted_residual, norm_before_a_layer, shifted_windows, squeeze_and_excite
+from planning.series import main as run_series
 from random_graphs.changing import changing_graph, check_series
 
 FAULTS = {  # the result of "broadcast" has 210 elements
@@ -90,6 +94,15 @@ def series(patch):
             [{name: random([own.get(n, n) for n in shape]) for name, shape in shapes.items()} for own in sizes],
             "opencl",
         )
+
+
+def any_series(patch):
+    sys.exit(run_series(sys.argv[2:]))
+
+
+def any_series_as_a_gpu(patch):
+    as_a_gpu(patch)
+    any_series(patch)
 
 
 def decoders(patch):

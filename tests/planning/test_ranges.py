@@ -9,6 +9,7 @@ import pytest
 
 from frontends.onnx import node_cases
 from frontends.tflite.cases import PLAIN, QUANTIZED
+from planning.series import NODE_TOLERANCE, case_series, series_around, suitable_cases
 from random_graphs.changing import changing_graph, check_changing_graph, check_series, open_network
 
 
@@ -37,43 +38,12 @@ def test_random_graphs_reach_the_steps_that_save_launches(seed, op):
     check_changing_graph(seed, "opencl")
 
 
-def case_series(case):
-    """The case with all its sizes free."""
-    proto, feeds = copy.deepcopy(case.model), node_cases.feeds_of(case, case.data_sets[0][0])
-    for info in (*proto.graph.input, *proto.graph.output):
-        for dimension in info.type.tensor_type.shape.dim:
-            dimension.Clear()
-    del proto.graph.value_info[:]
-    return proto, series_around(feeds)
-
-
-def series_around(feeds):
-    """Each size in turn changes, in all the axes that have it."""
-    arrays = {name: x for name, x in feeds.items() if isinstance(x, np.ndarray)}
-    series = [feeds]
-    for old in sorted({size for x in arrays.values() for size in x.shape if size > 1})[:3]:
-        for new in (old + 1, 2, 1, 0, 2 * old):
-            shapes = {name: [new if size == old else size for size in x.shape] for name, x in arrays.items()}
-            series.append(feeds | {name: np.resize(x, shapes[name]) for name, x in arrays.items()})
-    return [*series, feeds]
-
-
-def suitable_cases():
-    """The cases that pass, by op."""
-    listed, cases = node_cases.listed(), {}
-    for case in node_cases.all_cases():
-        kinds = {node.op_type for node in case.model.graph.node}
-        if case.name not in listed and not kinds & node_cases.RANDOM_OPS:
-            cases.setdefault(case.model.graph.node[0].op_type if len(kinds) == 1 else "several", []).append(case)
-    return cases
-
-
 @pytest.mark.parametrize(("backend", "share"), [("ranges", np.s_[::2]), ("ranges", np.s_[1::2]), ("cpu", np.s_[::9])])
 def test_node_cases(backend, share):
     for cases in list(suitable_cases().values())[share]:
         case = cases[len(cases) // 2]
         try:
-            check_series(*case_series(case), backend, tolerance=4e-3)
+            check_series(*case_series(case), backend, NODE_TOLERANCE)
         except Exception as error:
             error.add_note(f"in {case.name} of onnx {onnx.__version__}")
             raise

@@ -209,7 +209,11 @@ def open_network(content, backend, **options):
 
 
 def check_series(proto, series, backend, tolerance=2e-4, **options):
-    """One network takes all requests. The reference backend plans each for its exact shapes."""
+    """One network takes all requests. The reference backend plans each for its exact shapes.
+
+    Returns how many had results to compare. Both must refuse the others.
+    """
+    compared = 0
     with open_network(proto, backend, **options) as net:
         for feeds in series:
             with load(proto) as fresh:
@@ -225,9 +229,11 @@ def check_series(proto, series, backend, tolerance=2e-4, **options):
             except AssertionError as error:
                 error.add_note(f"at {shapes}")
                 raise
+            compared += 1
         with open_network(proto, backend, **options) as fresh:  # what came before has left no trace
             if not isinstance(got, Exception):
                 np.testing.assert_equal(got, outcome(fresh, feeds))
+    return compared
 
 
 def check_changing_graph(seed, backend, **options):
