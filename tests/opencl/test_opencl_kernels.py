@@ -244,11 +244,12 @@ def test_a_small_depthwise_layer_shares_out_the_rows_of_a_tall_window(monkeypatc
     assert "depthwise_rows_2" in [step.kernel for step in check(case, precision=precision).steps]
 
 
-def test_the_variance_of_a_constant_is_zero():
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_the_variance_of_a_constant_is_zero(dtype):
     """NVIDIA's compiler would merge the square of the mean into the difference, unrounded."""
 
     def deviation(b, mean, mean_square):
         return b.map("sqrt", b.map("sub", mean_square, b.map("mul", mean, mean)))
 
-    mean = random((64,))
+    mean = random((64,), dtype)
     np.testing.assert_array_equal(compute(deviation, mean, mean * mean, backend="opencl"), 0)

@@ -123,7 +123,7 @@ INLINE float least_float(float a, float b) { return LEAST(a, b); }
 #endif
 
 // A product that no compiler merges into a sum, so that quantised layers give the CPU's very bits.
-INLINE float rounded_product(float a, float b) {
+INLINE float rounded_product_float(float a, float b) {
 #if PTX
     asm("mul.rn.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
     return a;
@@ -141,6 +141,16 @@ INLINE uchar nearest_byte(float steps, uchar zero) {
 #ifdef cl_khr_fp64
 INLINE double greatest_double(double a, double b) { return GREATEST(a, b); }
 INLINE double least_double(double a, double b) { return LEAST(a, b); }
+INLINE double rounded_product_double(double a, double b) {
+#if PTX
+    ulong bits = as_ulong(a);
+    asm("mul.rn.f64 %0, %0, %1;" : "+l"(bits) : "l"(as_ulong(b)));
+    return as_double(bits);
+#else
+#pragma OPENCL FP_CONTRACT OFF
+    return a * b;
+#endif
+}
 INLINE double round_half_double(double value) {
     ushort bits;
     vstore_half_rte(value, 0, (private half *)&bits);

@@ -113,9 +113,9 @@ def render(structure: Expr, operand_types: tuple[np.dtype, ...], may_be_quick: b
             word += 1 + wide
         elif found := rounded_byte(structure, position):
             text = "nearest_byte(t{}, t{})".format(*found)
-        elif step[:2] == ("mul", F32) and (has_codes or step.args[0] == step.args[1]):
+        elif step.op == "mul" and step.dtype.kind == "f" and (has_codes or step.args[0] == step.args[1]):
             # Merged into a difference, a square would make a constant's variance negative.
-            text = "rounded_product(t{}, t{})".format(*step.args)
+            text = "rounded_product_{}(t{}, t{})".format(kind, *step.args)
         elif quick and step.op in _QUICK:
             text = _QUICK[step.op].format(*(f"t{index}" for index in step.args))
         else:

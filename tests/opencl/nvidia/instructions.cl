@@ -67,6 +67,7 @@ INSTRUCTION(min_NaN_f32) { o[0] = as_uint(isunordered(REAL(1), REAL(2)) ? NAN : 
 INSTRUCTION(ex2_approx_ftz_f32) { o[0] = as_uint(flushed(exp2(REAL(1)))); }
 INSTRUCTION(rcp_approx_ftz_f32) { o[0] = as_uint(flushed(1 / flushed(REAL(1)))); }
 INSTRUCTION(mul_rn_f32) { o[0] = as_uint(REAL(1) * REAL(2)); }
+INSTRUCTION(mul_rn_f64) { o[0] = as_ulong(as_double(o[1]) * as_double(o[2])); }
 INSTRUCTION(and_b32) { o[0] = o[1] & o[2]; }
 INSTRUCTION(setp_eq_u32) { o[0] = o[1] == o[2]; }
 INSTRUCTION(setp_ne_u32) { o[0] = o[1] != o[2]; }
