@@ -14,6 +14,7 @@ sys.path.insert(0, str(Path(__file__).parents[1]))  # as under pytest
 import numpy as np
 import onnx
 
+from dualnet.options import PRECISIONS
 from frontends.onnx import node_cases
 from random_graphs.changing import check_series
 
@@ -73,6 +74,7 @@ def model_series(proto, inputs, sizes, count, seed):
 def main(arguments):
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--backend", default="opencl")
+    parser.add_argument("--precision", choices=PRECISIONS, default="f32")
     kinds = parser.add_subparsers(required=True, dest="kind")
     nodes = kinds.add_parser("nodes")
     nodes.add_argument("--share", default="0/1", help="which of how many processes this is")
@@ -97,7 +99,7 @@ def main(arguments):
     done = results = failures = 0
     for done, (name, proto, series) in enumerate(work, 1):
         try:
-            results += check_series(proto, series, given.backend, given.tolerance)
+            results += check_series(proto, series, given.backend, given.tolerance, precision=given.precision)
         except AssertionError as error:
             failures += 1
             print(f"{name} failed:", error, *getattr(error, "__notes__", ()), sep="\n", end="\n\n", flush=True)
