@@ -73,6 +73,7 @@ class CpuExecutable(Executable):
         np.cumsum(jobs, out=steps[:, Step._fields.index("end")])
         assert jobs.max(initial=0) <= MAX_JOBS
         self._seats = min(self._machine.threads, int(jobs.max(initial=1)))
+        self._last_shared = int(np.flatnonzero(jobs > 1).max(initial=0))
         bases = FIRST_TENSOR + len(self._inputs) + len(self._outputs)
         self._needs = Needs(self.arena_bytes, scratch_bytes, len(self._words), bases)
         self._parts = self._cut(self._shipped)
@@ -135,7 +136,7 @@ class CpuExecutable(Executable):
         words = self._words.ctypes.data, self._slots.ctypes.data, len(self._words), self._table
         for stop in [*(number for number in self._in_python if number in numbers), numbers.stop]:
             if first < stop:
-                leg = np.array(Leg(*words, first, stop, self._seats), np.int64)
+                leg = np.array(Leg(*words, first, stop, self._seats, self._last_shared), np.int64)
                 parts.append(_Part(first, leg, leg.ctypes.data))
             if stop < numbers.stop:
                 parts.append(_Part(stop, None, 0))

@@ -53,6 +53,8 @@ class Leg(NamedTuple):
     first: int
     stop: int
     seats: int
+    last_shared: int
+    """The last step that has more than one job. Helpers leave there, and are free by the time that the lead is."""
 
 
 class Desk(NamedTuple):
@@ -161,6 +163,8 @@ def work(desk_address: int, seat: int, deadline: int) -> int:
                 store(desk.times + 8 * number + 8, now(pool, timespec))
             if late:
                 return PAUSED
+        if seat and number >= leg.last_shared:
+            break
         spins = 0
         while atomic_load(done) < step.end and not atomic_load(failed):
             spins = _relax(pool, spins)

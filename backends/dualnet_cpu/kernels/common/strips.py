@@ -189,7 +189,8 @@ def strip(
     def multiply(table: Vec, start: Vec, stop: Vec, height: int) -> None:
         starts = [a + e.load(table + 8 * row) for row in range(height)]
         step = 1 if e.target.is_xeon and height < tile.rows else unroll  # a ragged end is not worth the compile time
-        whole, own_fetches = stop - ((stop - start) & (step - 1)), ceil_div(fetches * step, unroll)
+        whole = stop - ((stop - start) & (step - 1))
+        own_fetches = 0 if lone else ceil_div(fetches * step, unroll)  # a lone row's own loads keep the cache busy
         chains = [sums[index : index + 1] for index in range(unroll)] if lone else [sums] * step
         in_quarters = lone and streamed is not None
         if in_quarters:
