@@ -1,6 +1,8 @@
 """Every CPU kernel variant against the float64 reference, between guard regions."""
 
 import itertools
+from dataclasses import replace
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -16,6 +18,7 @@ from dualnet.ops.reduction import REDUCE_MODES, ArgReduce, Normalize, Reduce, So
 from dualnet.ops.window import Window
 from dualnet_cpu import Cpu
 from dualnet_cpu import backend as cpu_backend
+from dualnet_cpu.kernels.common import products
 from dualnet_cpu.plan import executable
 from graphs import assert_close, compute, network, random
 
@@ -329,3 +332,16 @@ def test_chains_in_bands_equal_their_layers_one_by_one(seed, monkeypatch):
     banded = compute(layers, x, backend="cpu", threads=2)
     monkeypatch.setattr(executable, "find_chains", lambda *_: [])
     np.testing.assert_array_equal(banded, compute(layers, x, backend="cpu", threads=2))
+
+
+@pytest.mark.parametrize("rows", [129, 200])
+def test_a_xeon_halves_the_rows_of_a_tall_product(rows, monkeypatch):
+    split_product, splits = products.split_product, []
+
+    def as_on_a_xeon(machine, *sizes):  # the target itself stays, since compiled code is kept under its name
+        splits.append(split_product(replace(machine, target=mock.Mock(is_xeon=True), l2_bytes=2 << 20), *sizes))
+        return splits[-1]
+
+    monkeypatch.setattr(products, "split_product", as_on_a_xeon)
+    check(lambda b, x: b.matmul(x, b.constant(random((128, 600)))), random((rows, 128)), threads=4)
+    assert {(split.row_blocks, split.panels_outside) for split in splits} == {(2, False)}

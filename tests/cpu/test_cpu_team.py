@@ -9,7 +9,7 @@ import pytest
 
 from dualnet_cpu.kernels import elementwise
 from dualnet_cpu.threads import loops, team
-from graphs import compute, network, random
+from graphs import assert_close, compute, network, random
 
 
 def layers(b, x):
@@ -21,6 +21,18 @@ def layers(b, x):
 def test_bits_do_not_depend_on_which_thread_takes_a_job():
     net, feeds = network(layers, random((200, 96)), backend="cpu", threads=7)
     first = net.run(feeds)["y0"]
+    for _ in range(200):
+        np.testing.assert_array_equal(net.run(feeds)["y0"], first)
+
+
+def test_the_lead_finishes_the_steps_that_follow_the_last_shared_one():
+    def narrowing(b, x):
+        return layers(b, b.matmul(x, b.constant(random((2048, 96)) / 45)))
+
+    x = random((1, 2048))
+    net, feeds = network(narrowing, x, backend="cpu", threads=4)
+    first = net.run(feeds)["y0"]
+    assert_close(first, compute(narrowing, x, backend="reference"), 2e-3)
     for _ in range(200):
         np.testing.assert_array_equal(net.run(feeds)["y0"], first)
 

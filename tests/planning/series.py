@@ -100,9 +100,16 @@ def main(arguments):
     for done, (name, proto, series) in enumerate(work, 1):
         try:
             results += check_series(proto, series, given.backend, given.tolerance, precision=given.precision)
-        except AssertionError as error:
+        except Exception as error:
             failures += 1
-            print(f"{name} failed:", error, *getattr(error, "__notes__", ()), sep="\n", end="\n\n", flush=True)
+            print(
+                f"{name} failed with {type(error).__name__}:",
+                error,
+                *getattr(error, "__notes__", ()),
+                sep="\n",
+                end="\n\n",
+                flush=True,
+            )
         if done % 100 == 0:
             print(f"{done} series, {failures} failed", flush=True)
     print(f"{done} series on {given.backend}: {results} results agree, {failures} series failed")

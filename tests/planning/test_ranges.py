@@ -8,8 +8,11 @@ import onnx
 import pytest
 
 from frontends.onnx import node_cases
+from frontends.onnx.build import load, model, node
 from frontends.tflite.cases import PLAIN, QUANTIZED
+from planning import series
 from planning.series import NODE_TOLERANCE, case_series, series_around, suitable_cases
+from random_graphs import changing
 from random_graphs.changing import changing_graph, check_changing_graph, check_series, open_network
 
 
@@ -38,7 +41,10 @@ def test_random_graphs_reach_the_steps_that_save_launches(seed, op):
     check_changing_graph(seed, "opencl")
 
 
-@pytest.mark.parametrize(("backend", "share"), [("ranges", np.s_[::2]), ("ranges", np.s_[1::2]), ("cpu", np.s_[::9])])
+@pytest.mark.parametrize(
+    ("backend", "share"),
+    [("ranges", np.s_[::2]), ("ranges", np.s_[1::2]), ("cpu", np.s_[::9]), ("opencl", np.s_[4::18])],
+)
 def test_node_cases(backend, share):
     for cases in list(suitable_cases().values())[share]:
         case = cases[len(cases) // 2]
@@ -69,3 +75,14 @@ def test_tflite_cases():
         except Exception as error:
             error.add_note(f"in {name}")
             raise
+
+
+def test_the_command_runs_a_model_file_and_reports_a_wrong_result(tmp_path, monkeypatch, capsys):
+    right, wrong = (model([node(op, "x")], {"x": np.float32(0)}) for op in ("Softmax", "Relu"))
+    onnx.save(right, path := tmp_path / "model.onnx")
+    arguments = ["--backend", "ranges", "model", str(path), "x=n,t", "--sizes", "n=1,2", "t=2,3,4", "--count", "6"]
+    assert series.main(arguments) == 0
+    assert "6 results agree" in capsys.readouterr().out
+    monkeypatch.setattr(changing, "open_network", lambda *_, **__: load(wrong))
+    assert series.main(arguments) == 1
+    assert "1 series failed" in capsys.readouterr().out
