@@ -113,3 +113,15 @@ def test_buffers_of_free_sizes_never_overlap(seed):
         assert all(start % 64 == 0 and end <= size for start, end in spans)
         for (a, one), (b, other) in itertools.combinations(zip(buffers, spans, strict=True), 2):
             assert a.last < b.first or one[1] <= other[0] or other[1] <= one[0]
+
+
+def test_bounds_on_one_sum_merge_into_the_tightest():
+    scope = Scope()
+    n, t = scope.free_size(4), scope.free_size(5)
+
+    def answers(n, t):
+        return [n * t <= 90, n * t >= 8, n * t <= 40, n * t != 24, n * t <= 60, n * t >= 12, n * t != 30, n - t < 3]
+
+    planned, holds = answers(n, t), range_test(scope)
+    for request in itertools.product(range(2, 12), repeat=2):
+        assert holds(*request) == (answers(*request) == planned), request

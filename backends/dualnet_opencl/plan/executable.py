@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, cast
@@ -124,8 +123,10 @@ class ClExecutable(Executable):
         self._sizes = binding
         self._output_types, self._arena_sizes, self.arena_bytes, port_bytes = self._measure(binding)
         self._touched_bytes = self.arena_bytes + port_bytes
-        with _counting():
+        try:
             self._words = self._template.fill(binding)[0]
+        except OverflowError as error:
+            raise _too_many(error) from None
 
     @property
     def _is_brief(self) -> bool:
@@ -361,16 +362,14 @@ def _launch_table(programs: Sequence[Any], launches: Sequence[Launch]) -> Launch
 def _words_of(launches: Sequence[Launch]) -> Words:
     """Each launch's number of groups, and then each one's argument `n`."""
     arguments = (word for number, launch in enumerate(launches) for word in launch.words(number))
-    with _counting():
-        return Words([*(whole(launch.group_count) for launch in launches), *arguments], np.int32)
-
-
-@contextmanager
-def _counting() -> Iterator[None]:
     try:
-        yield
+        return Words([*(whole(launch.group_count) for launch in launches), *arguments], np.int32)
     except OverflowError as error:
-        raise UnsupportedError(f"an OpenCL kernel cannot count that far with 32 bits: {error}") from None
+        raise _too_many(error) from None
+
+
+def _too_many(error: OverflowError) -> UnsupportedError:
+    return UnsupportedError(f"an OpenCL kernel cannot count that far with 32 bits: {error}")
 
 
 def _assign_images(views: Iterable[View]) -> dict[Buffer, _ImageSlot]:

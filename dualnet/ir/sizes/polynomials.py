@@ -76,7 +76,7 @@ def content(p: Polynomial) -> int:
 
 
 def spell(p: Polynomial, name_of: Callable[[int], str]) -> str:
-    """As Python, and as people would write it."""
+    """As people would write it."""
     text = ""
     for monomial, coefficient in sorted(p.items(), key=lambda term: (term[1] < 0, -len(term[0]), term[0])):
         factors = [str(abs(coefficient))] * (abs(coefficient) != 1 or not monomial) + list(map(name_of, monomial))
