@@ -21,7 +21,18 @@ def simulate(what, folder):
 
 
 @pytest.mark.parametrize(
-    "what", ["defaults", "other_families", "core_ops", "variants", "merged_steps", "storages", "series", "decoders"]
+    "what",
+    [
+        "defaults",
+        "other_families",
+        "core_ops",
+        "variants",
+        "merged_steps",
+        "storages",
+        "series",
+        "node_cases",
+        "decoders",
+    ],
 )
 def test_no_kernel_strays_or_races(what, tmp_path):
     process, findings = simulate(what, tmp_path)

@@ -96,6 +96,10 @@ def series(patch):
         )
 
 
+def node_cases(patch):
+    assert not run_series(["nodes", "--only", "hardmax_axis"])
+
+
 def any_series(patch):
     sys.exit(run_series(sys.argv[2:]))
 

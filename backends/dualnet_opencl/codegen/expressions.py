@@ -132,6 +132,8 @@ def _operation(step: Instruction, argument_type: np.dtype) -> str:
         (x,) = arguments
         if step.dtype == BOOL:
             return f"{x} != 0"
+        if argument_type == BOOL and step.dtype.kind == "f":  # a plain conversion can give 255 under Oclgrind 21.10
+            return f"{x} ? 1.0f : 0.0f"
         saturates = argument_type.kind == "f" and step.dtype.kind != "f"
         return f"isnan({x}) ? 0 : convert_{c_type(step.dtype)}_sat({x})" if saturates else x
     template = _TEMPLATES[argument_type.kind].get(step.op) or f"{step.op}({', '.join(arguments)})"
