@@ -271,7 +271,10 @@ def split_product(
     """
     tiles, panels = ceil_div(rows, tile.rows), ceil_div(columns, tile.width)
     cycles = spans * max(rows, _ROWS_OF_LOADING) * panels * tile.vectors * (depth + ending) / 2
-    jobs = ceil_div(job_count(machine, cycles, spans * tiles * panels), spans)
+    jobs = job_count(machine, cycles, spans * tiles * panels)
+    if rows <= _ROWS_OF_LOADING:  # each core keeps its own weights and little else crosses, so shorter jobs pay
+        jobs = max(jobs, min(job_count(machine, 2 * cycles, spans * tiles * panels), machine.threads))
+    jobs = ceil_div(jobs, spans)
     weight_bytes = depth * columns * 4
     most_blocks = min(tiles, MAX_JOBS // spans)
     if weight_bytes > machine.l2_bytes // 2:  # each block streams all the weights, so blocks must be long
