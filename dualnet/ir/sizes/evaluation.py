@@ -61,7 +61,7 @@ def range_test(scope: Scope) -> Callable[..., bool]:
         constants[kind] = min(constant, constants.get(kind, constant))
     code = _Code(scope)
     for (terms, comparison, _), constant in constants.items():
-        total = code.spell_polynomial(dict(sorted(terms)))
+        total = code.spell_polynomial(dict(terms))
         code.lines.append(f"if not {total} {comparison} {-constant}: return False")
     return code.finish("True")
 
